@@ -1,0 +1,21 @@
+"""The one error that users see."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TorchcrashError(Exception):
+    """Bad input or a missing requirement. The fronts print the message and no traceback."""
+
+
+def reason(error: OSError) -> str:
+    """The system's words for an error, fit to follow a colon."""
+    return (error.strerror or str(error)).lower()
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or all of them."""
+    choices = sorted(known)
+    if close := difflib.get_close_matches(word, choices, n=1):
+        return f'Did you mean "{close[0]}"?'
+    return f"Choose from: {', '.join(choices)}."

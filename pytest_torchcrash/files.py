@@ -1,0 +1,90 @@
+"""Reading files as people save them, and writing ours so that nothing is lost."""
+
+import codecs
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+from pytest_torchcrash.errors import TorchcrashError, reason
+
+# UTF-32 comes first: its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def decode(data: bytes) -> str:
+    """Text with `\\n` line ends, whatever the byte order mark, encoding and line ends."""
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+    try:
+        text = data.decode(encoding or "utf-8")
+    except UnicodeDecodeError:
+        text = data.decode(encoding or "cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def encodable(text: str) -> str:
+    """Spell out the bytes of an argument or file name that are not UTF-8."""
+    return os.fsencode(text).decode(errors="backslashreplace")
+
+
+def read_text(path: Path, limit_mib: int) -> str:
+    """The text of a regular file of at most `limit_mib` MiB."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise TorchcrashError(f"{path}: not a regular file.")
+        if status.st_size > limit_mib << 20:
+            raise TorchcrashError(f"{path}: larger than the limit of {limit_mib} MiB.")
+        return decode(path.read_bytes())
+    except OSError as error:
+        raise TorchcrashError(f"{path}: cannot read it: {reason(error)}.") from None
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replace `path`, so that a reader finds the old content or the new and never a part."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        try:
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise TorchcrashError(f"{path}: cannot write it: {reason(error)}.") from None
+
+
+def writable_folder(path: Path) -> Path:
+    """Create `path` if need be, and prove that it takes files."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except FileExistsError:
+        raise TorchcrashError(f"{path}: cannot write there: it is not a folder.") from None
+    except OSError as error:
+        raise TorchcrashError(f"{path}: cannot write there: {reason(error)}.") from None
+    return path
+
+
+def fresh_folder(parent: Path, name: str) -> Path:
+    """A new folder under `parent`, called `name` or else `name-2`, `name-3` and so on."""
+    writable_folder(parent)
+    attempt = 1
+    while True:
+        path = parent / (name if attempt == 1 else f"{name}-{attempt}")
+        try:
+            path.mkdir()
+        except FileExistsError:
+            attempt += 1
+        except OSError as error:
+            raise TorchcrashError(f"{path}: cannot create it: {reason(error)}.") from None
+        else:
+            return path

@@ -1,0 +1,1 @@
+"""What happened in one run, and its versioned JSON. A record holds no opinions."""

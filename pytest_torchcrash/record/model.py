@@ -1,0 +1,147 @@
+"""The record's data model. Times are seconds since the run began."""
+
+from typing import Literal
+
+import msgspec
+
+from pytest_torchcrash.record.stack import NativeFrame, PythonFrame, Stack
+
+FORMAT_VERSION = 1
+
+Outcome = Literal["pass", "crash", "hang", "error"]
+Role = Literal["main", "rank", "worker", "child"]
+StopReason = Literal["timeout", "idle", "deadline"]
+
+FAULTS = frozenset({"SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE", "SIGTRAP", "SIGSYS"})
+
+
+class _Data(msgspec.Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Thread(_Data, frozen=True):
+    """One thread's stacks. `running` is true if it was outside any system call."""
+
+    tid: int | None = None
+    name: str | None = None
+    running: bool | None = None
+    native: Stack[NativeFrame] = Stack()
+    python: Stack[PythonFrame] = Stack()
+
+
+class Mapping(_Data, frozen=True):
+    """A range of a process's memory, as in /proc/PID/maps. Anonymous memory has no path."""
+
+    start: int
+    end: int
+    permissions: str
+    path: str | None = None
+
+
+class Signal(_Data, frozen=True):
+    """A signal as it first arrived, before any handler raised it again.
+
+    `code` is the name of `si_code`. A fault has an `address`, and a `mapping` if that address is
+    mapped. A signal that a process sent has its `sender`; the kernel names none for SIGKILL.
+    `core` is the CPU on which the receiving thread, `tid`, last ran.
+    """
+
+    name: str
+    time: float | None = None
+    code: str | None = None
+    address: int | None = None
+    mapping: Mapping | None = None
+    sender: int | None = None
+    tid: int | None = None
+    core: int | None = None
+    stack_pointer: int | None = None
+
+
+class Process(_Data, frozen=True):
+    """One process of the tree.
+
+    It ended with `exit_code` or died of the signal in `death`, unless it was `left_running` when
+    the run ended. `handled` has the first of each termination request that it caught. `forked`
+    means that it still ran its parent's program. `threads` is filled for a process that died or
+    was stopped, and `collecting` then says whether Python's garbage collector was at work.
+    """
+
+    pid: int | None = None
+    parent: int | None = None
+    command: tuple[str, ...] = ()
+    role: Role | None = None
+    rank: int | None = None
+    worker: int | None = None
+    forked: bool | None = None
+    started: float | None = None
+    ended: float | None = None
+    exit_code: int | None = None
+    death: Signal | None = None
+    left_running: bool = False
+    handled: tuple[Signal, ...] = ()
+    threads: tuple[Thread, ...] = ()
+    collecting: bool | None = None
+    limits: dict[str, int | None] = {}
+    notes: tuple[str, ...] = ()
+
+
+class Stop(_Data, frozen=True):
+    """Why and when the supervisor ended the tree.
+
+    `timeout`: its time ran out. `idle`: nothing in it was making progress. `deadline`: the test
+    runner's own limit was about to strike.
+    """
+
+    reason: StopReason
+    time: float | None = None
+
+
+class Target(_Data, frozen=True):
+    """The interpreter under test, and its torch. What was not found is null."""
+
+    executable: str | None = None
+    python: str | None = None
+    torch: str | None = None
+    lightning: str | None = None
+    cuda: str | None = None
+    cudnn: str | None = None
+    nccl: str | None = None
+    driver: str | None = None
+    openmp: str | None = None
+    gpus: tuple[str, ...] = ()
+    packages: dict[str, str] = {}
+
+
+class Environment(_Data, frozen=True):
+    """Where the command ran. `simulated` means on the simulated CUDA runtime, not on a GPU.
+
+    `variables` holds only those on an allow-list. In `limits`, null means unlimited.
+    """
+
+    simulated: bool = False
+    system: str | None = None
+    target: Target = Target()
+    variables: dict[str, str] = {}
+    limits: dict[str, int | None] = {}
+    collect_env: str | None = None
+
+
+class Record(_Data, frozen=True):
+    """One run of a command. The first of `processes` is the command itself.
+
+    `output` is the head and tail of both streams. `omitted_processes` counts those that ended
+    well and were dropped to bound the record. `notes` say what could not be captured, and why.
+    """
+
+    version: int
+    torchcrash: str | None = None
+    command: tuple[str, ...] = ()
+    directory: str | None = None
+    began: str | None = None
+    duration: float | None = None
+    stop: Stop | None = None
+    processes: tuple[Process, ...] = ()
+    omitted_processes: int = 0
+    environment: Environment = Environment()
+    output: str = ""
+    notes: tuple[str, ...] = ()

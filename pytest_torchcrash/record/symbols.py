@@ -1,0 +1,63 @@
+"""C++ names: demangled for the record, shortened for people."""
+
+import ctypes
+import functools
+import re
+
+_RUNTIMES = ("libstdc++.so.6", "libc++abi.so.1", "libc++abi.dylib")
+_MAX_MANGLED = 4096
+_OPERATOR = re.compile(r"operator\s*(?:\(\)|\[\]|<=>|<<=?|>>=?|->\*?|[<>]=?)")
+_BRACKETS = re.compile(r"([<>()\[\]{}])")
+_QUALIFIERS = re.compile(r"(?:\s+(?:const|volatile|noexcept)\b|\s+&{1,2})+(?=::|\s*$)")
+_CLONE = re.compile(r"(?:\.(?:cold|isra|part|constprop|localalias|lto_priv|llvm)(?:\.\d+)?)+$")
+
+
+@functools.cache
+def _runtime() -> ctypes.CDLL | None:
+    for name in _RUNTIMES:
+        try:
+            return ctypes.CDLL(name)
+        except OSError:
+            continue
+    return None
+
+
+def demangle(symbol: str) -> str:
+    """The C++ spelling of `symbol`, or `symbol` if it has none or there is no C++ runtime."""
+    if not symbol.startswith("_Z") or len(symbol) > _MAX_MANGLED or not (library := _runtime()):
+        return symbol
+    function = library["__cxa_demangle"]
+    function.restype = ctypes.c_void_p
+    address = function(symbol.encode(errors="replace"), None, None, None)
+    if not address:
+        return symbol
+    try:
+        return ctypes.string_at(address).decode(errors="replace")
+    finally:
+        library.free(ctypes.c_void_p(address))
+
+
+@functools.lru_cache(maxsize=4096)
+def shorten(function: str) -> str:
+    """A function's qualified name without return type, template arguments and parameters."""
+    name = function.replace("(anonymous namespace)::", "")
+    name = re.sub(r"^(?:non-)?virtual thunk to ", "", name)
+    operators = _OPERATOR.findall(name)
+    # NUL stands in for each operator, whose brackets are not brackets.
+    pieces = _BRACKETS.split(_OPERATOR.sub("\0", name.replace("\0", "")))
+    kept, depth, seen = [], 0, 0
+    for piece in pieces:
+        if piece in ("<", "(", "[", "{"):
+            kept.append("{lambda}" if piece == "{" and not depth else "")
+            depth += 1
+        elif piece in (">", ")", "]", "}"):
+            depth = max(0, depth - 1)
+        else:
+            for index, text in enumerate(piece.split("\0")):
+                operator = operators[seen] if index and seen < len(operators) else ""
+                seen += bool(index)
+                if not depth:
+                    kept.append(operator + text)
+    name = _QUALIFIERS.sub("", "".join(kept)).strip()
+    head, keyword, tail = name.partition("operator ")  # as in `operator new`
+    return _CLONE.sub("", head.rpartition(" ")[2] + keyword + tail) or function

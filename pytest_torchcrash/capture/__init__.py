@@ -1,0 +1,1 @@
+"""A command becomes a record: the supervisor, the unwinder and the environment."""

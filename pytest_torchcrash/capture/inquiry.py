@@ -1,0 +1,115 @@
+"""Runs inside the target interpreter, and prints what it has as one line of JSON.
+
+It needs only the standard library, from Python 3.8 on. With `--torch` it imports torch, which
+takes seconds. Without, it reads torch's version file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib.metadata
+import importlib.util
+import json
+import os
+import platform
+import re
+import runpy
+import sys
+import warnings
+from typing import Any
+
+MARK = "torchcrash-inquiry:"
+_OPENMP = {"libgomp": "gnu", "libiomp5": "intel", "libomp": "llvm"}
+
+
+def _packages() -> dict[str, str]:
+    found: dict[str, str] = {}
+    for distribution in importlib.metadata.distributions():
+        with contextlib.suppress(Exception):  # one with damaged metadata
+            metadata = distribution.metadata
+            name = re.sub(r"[-_.]+", "-", metadata["Name"]).lower()
+            found.setdefault(name, metadata["Version"].strip())
+    return dict(sorted(found.items()))
+
+
+def _from_version_file() -> dict[str, Any]:
+    with contextlib.suppress(Exception):
+        spec: Any = importlib.util.find_spec("torch")
+        version = runpy.run_path(os.path.join(os.path.dirname(spec.origin), "version.py"))
+        return {"torch": str(version["__version__"]), "cuda": version.get("cuda")}
+    return {}
+
+
+def _driver() -> str | None:
+    with contextlib.suppress(OSError), open("/proc/driver/nvidia/version") as file:
+        if found := re.search(r"\s(\d+\.\d+(?:\.\d+)?)\s", file.readline()):
+            return found.group(1)
+    with contextlib.suppress(OSError, AttributeError):  # WSL and sandboxes lack that file
+        nvml, text = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.create_string_buffer(96)
+        if not nvml.nvmlInit_v2() and not nvml.nvmlSystemGetDriverVersion(text, len(text)):
+            return text.value.decode()
+    return None
+
+
+def _openmp() -> str | None:
+    """The runtime to which torch's own parallel regions are bound."""
+    import torch
+
+    class Symbol(ctypes.Structure):  # Dl_info
+        _fields_ = [("file", ctypes.c_char_p), ("rest", ctypes.c_void_p * 3)]
+
+    scopes = (None, os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cpu.so"))
+    for scope in scopes:
+        with contextlib.suppress(OSError, AttributeError, TypeError):
+            address = ctypes.cast(ctypes.CDLL(scope).omp_get_max_threads, ctypes.c_void_p)
+            symbol = Symbol()
+            ctypes.CDLL(None).dladdr(address, ctypes.byref(symbol))
+            name = os.path.basename(os.path.realpath(os.fsdecode(symbol.file)))
+            return next((kind for stem, kind in _OPENMP.items() if name.startswith(stem)), None)
+    return None
+
+
+def _from_torch() -> dict[str, Any]:
+    try:
+        import torch
+
+        facts = {"torch": str(torch.__version__), "cuda": torch.version.cuda, "openmp": _openmp()}
+    except Exception as error:
+        return {"torch": None, "torch_error": f"{type(error).__name__}: {error}"}
+    if not facts["cuda"]:
+        return facts
+    with contextlib.suppress(Exception):
+        if number := torch.backends.cudnn.version():
+            major, rest = divmod(number, 10000 if number >= 90000 else 1000)
+            facts["cudnn"] = f"{major}.{rest // 100}.{rest % 100}"
+    with contextlib.suppress(Exception):
+        facts["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.cuda.init()
+            count = torch.cuda.device_count()
+            facts["gpus"] = [torch.cuda.get_device_name(index) for index in range(count)]
+    except Exception as error:
+        facts["cuda_error"] = str(error).strip().partition("\n")[0]
+    return facts
+
+
+def main() -> None:
+    here = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
+    packages = _packages()
+    facts = {
+        "executable": sys.executable,
+        "python": platform.python_version(),
+        "lightning": packages.get("pytorch-lightning") or packages.get("lightning"),
+        "driver": _driver(),
+        "packages": packages,
+        **(_from_torch() if "--torch" in sys.argv else _from_version_file()),
+    }
+    print(f"\n{MARK}{json.dumps(facts)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

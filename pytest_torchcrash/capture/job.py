@@ -1,0 +1,45 @@
+"""What the supervisor is asked to do."""
+
+import msgspec
+
+from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.record.model import Environment
+
+
+class Limits(msgspec.Struct, frozen=True):
+    """When to take every stack and end the tree.
+
+    `timeout` is in seconds, which with `fair` leave out time spent waiting for a CPU. `idle` is
+    the seconds without any progress that make a hang. `deadline` is a reading of the monotonic
+    clock.
+    """
+
+    timeout: float | None = None
+    fair: bool = False
+    idle: float | None = None
+    deadline: float | None = None
+
+
+class Job(msgspec.Struct, frozen=True):
+    """A command, and the folder that gets its record.
+
+    An `attached` job is the user's own: it has our standard streams and signals, and outlives us.
+    Any other is a test's: it is silent, dumps no core, and dies with us. `variables` are added to
+    our own.
+    """
+
+    command: tuple[str, ...]
+    folder: str
+    attached: bool = False
+    directory: str | None = None
+    variables: dict[str, str] = {}
+    limits: Limits = Limits()
+    environment: Environment = Environment()
+
+
+class CannotStart(TorchcrashError):
+    """The command was not found (`status` 127) or could not be run (126)."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status

@@ -1,0 +1,33 @@
+"""What a record says about the machine and the variables. Never the whole environment."""
+
+import platform
+import re
+from collections.abc import Mapping
+
+from pytest_torchcrash.files import encodable
+
+_ALLOWED = re.compile(
+    r"""
+    (CUDA|CUDNN|CUBLAS|NCCL|GLOO|TORCH|PYTORCH|TORCHINDUCTOR|TORCHDYNAMO|ATEN)_\w+
+    | (OMP|GOMP|KMP|MKL|OPENBLAS|MALLOC)_\w+
+    | NVIDIA_(VISIBLE_DEVICES|DRIVER_CAPABILITIES) | LD_(PRELOAD|LIBRARY_PATH) | GLIBC_TUNABLES
+    | PYTHON(PATH|MALLOC|HASHSEED|FAULTHANDLER|UNBUFFERED|OPTIMIZE|_GIL)
+    | (LOCAL_|NODE_)?RANK | (LOCAL_)?WORLD_SIZE | SLURM_(NTASKS|NNODES|PROCID|CPUS_PER_TASK)
+    """,
+    re.VERBOSE,
+)
+_SECRET = re.compile(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|URL|COMM_ID")
+_MAX_VALUE = 2048
+
+
+def allowed(variables: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: encodable(value[:_MAX_VALUE])
+        for name, value in sorted(variables.items())
+        if _ALLOWED.fullmatch(name) and not _SECRET.search(name)
+    }
+
+
+def system() -> str:
+    words = (platform.system(), platform.release(), platform.machine(), *platform.libc_ver())
+    return " ".join(filter(None, words))

@@ -1,0 +1,1 @@
+"""Native stacks of a stopped process, from the `.eh_frame` tables that C++ exceptions use."""

@@ -1,0 +1,81 @@
+"""Everything that is particular to x86-64."""
+
+import platform
+import struct
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+SUPPORTED = platform.machine() == "x86_64"
+
+# DWARF register numbers. The return address has a column of its own, after the last register.
+FRAME_POINTER, STACK_POINTER, PROGRAM_COUNTER = 6, 7, 16
+IRELATIVE = 37  # R_X86_64_IRELATIVE
+
+_DWARF_ORDER = "rax rdx rcx rbx rsi rdi rbp rsp r8 r9 r10 r11 r12 r13 r14 r15 rip"
+_USER_REGS_STRUCT = (
+    "r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax rip"
+    " cs eflags rsp ss fs_base gs_base ds es fs gs"
+)
+_LAYOUT = struct.Struct("<27Q")
+_NO_SYSTEM_CALL = (1 << 64) - 1
+
+_SYS_SELECT, _SYS_NANOSLEEP, _SYS_CLOCK_NANOSLEEP, _SYS_PSELECT6 = 23, 35, 230, 270
+_TIMER_ABSTIME = 1
+
+
+class Registers(NamedTuple):
+    values: tuple[int, ...]  # by DWARF number
+    in_system_call: bool
+
+    @property
+    def program_counter(self) -> int:
+        return self.values[PROGRAM_COUNTER]
+
+    @property
+    def stack_pointer(self) -> int:
+        return self.values[STACK_POINTER]
+
+
+class Sleep(NamedTuple):
+    """A system call that only waits for time to pass."""
+
+    time_address: int  # of a timespec or timeval, which both start with the seconds
+    clock: int | None  # set if that time is a reading of this clock, and not a duration
+
+
+def registers(raw: bytes | None) -> Registers | None:
+    if not SUPPORTED or raw is None or len(raw) != _LAYOUT.size:
+        return None
+    named = dict(zip(_USER_REGS_STRUCT.split(), _LAYOUT.unpack(raw), strict=True))
+    values = tuple(named[name] for name in _DWARF_ORDER.split())
+    return Registers(values, named["orig_rax"] != _NO_SYSTEM_CALL)
+
+
+def step_from_entry(values: Sequence[int], word: Callable[[int], int]) -> list[int]:
+    """The caller of a function that has pushed nothing, as after a call to a bad address."""
+    caller = list(values)
+    caller[PROGRAM_COUNTER] = word(values[STACK_POINTER])
+    caller[STACK_POINTER] += 8
+    return caller
+
+
+def step_by_frame_pointer(values: Sequence[int], word: Callable[[int], int]) -> list[int]:
+    """The caller of a function that keeps the chain of saved rbp values."""
+    caller, frame = list(values), values[FRAME_POINTER]
+    caller[FRAME_POINTER], caller[PROGRAM_COUNTER] = word(frame), word(frame + 8)
+    caller[STACK_POINTER] = frame + 16
+    return caller
+
+
+def sleep(call: Sequence[int]) -> Sleep | None:
+    """Recognise a sleep, given a system call's number and arguments."""
+    if not SUPPORTED or not call:
+        return None
+    number, *arguments = call
+    if number == _SYS_NANOSLEEP:
+        return Sleep(arguments[0], None)
+    if number == _SYS_CLOCK_NANOSLEEP:
+        return Sleep(arguments[2], arguments[0] if arguments[1] & _TIMER_ABSTIME else None)
+    if number in (_SYS_SELECT, _SYS_PSELECT6) and arguments[0] == 0 and arguments[4]:
+        return Sleep(arguments[4], None)  # time.sleep before Python 3.11
+    return None

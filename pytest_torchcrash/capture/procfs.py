@@ -1,0 +1,122 @@
+"""What /proc says about a process. One that is gone or unreadable gives empty answers."""
+
+import os
+import re
+from typing import NamedTuple
+
+_LIMITS = {
+    "stack size": "stack",
+    "open files": "open_files",
+    "address space": "address_space",
+    "core file size": "core_file",
+    "locked memory": "locked_memory",
+    "processes": "processes",
+}
+
+
+class Region(NamedTuple):
+    """A line of /proc/PID/maps."""
+
+    start: int
+    end: int
+    permissions: str
+    offset: int
+    path: str
+
+
+class Usage(NamedTuple):
+    """Seconds that a thread has spent on a CPU and waiting for one."""
+
+    running: float
+    waiting: float
+
+
+def _read(pid: int | str, name: str) -> str:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return os.fsdecode(file.readall())
+    except OSError:
+        return ""
+
+
+def status(tid: int) -> dict[str, str]:
+    fields = (line.partition(":\t") for line in _read(tid, "status").split("\n"))
+    return {name: value for name, _, value in fields}
+
+
+def has_signal(thread_status: dict[str, str], field: str, number: int) -> bool:
+    """Whether a signal is in one of the masks of `status`, such as SigCgt."""
+    return bool(int(thread_status.get(field, "0"), 16) >> (number - 1) & 1)
+
+
+def command(pid: int) -> tuple[str, ...]:
+    return tuple(_read(pid, "cmdline").split("\0")[:-1])
+
+
+def variables(pid: int) -> dict[str, str]:
+    """The environment as it was at exec."""
+    pairs = (entry.partition("=") for entry in _read(pid, "environ").split("\0") if entry)
+    return {name: value for name, _, value in pairs}
+
+
+def name(tid: int) -> str:
+    return _read(tid, "comm").rstrip("\n")
+
+
+def directory(pid: int) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/cwd")
+    except OSError:
+        return ""
+
+
+def _stat(tid: int) -> list[str]:
+    """The fields of stat from the third on. The second, the name, may hold anything."""
+    return _read(f"{tid}/task/{tid}", "stat").rpartition(")")[2].split()
+
+
+def state(tid: int) -> str:
+    return next(iter(_stat(tid)), "")
+
+
+def last_core(tid: int) -> int | None:
+    fields = _stat(tid)
+    return int(fields[36]) if len(fields) > 36 else None
+
+
+def usage(tid: int) -> Usage:
+    if fields := _read(f"{tid}/task/{tid}", "schedstat").split():
+        return Usage(int(fields[0]) / 1e9, int(fields[1]) / 1e9)
+    ticks = sum(map(int, _stat(tid)[11:13]))  # kernels without scheduler statistics
+    return Usage(ticks / os.sysconf("SC_CLK_TCK"), 0.0)
+
+
+def system_call(tid: int) -> list[int]:
+    """The number and arguments of the call in which a thread is blocked, if it is."""
+    fields = _read(tid, "syscall").split()
+    return [int(field, 0) for field in fields[:7]] if len(fields) >= 7 else []
+
+
+def regions(pid: int) -> list[Region]:
+    found = []
+    for line in _read(pid, "maps").split("\n")[:-1]:
+        span, permissions, offset, _, _, *path = line.split(maxsplit=5)
+        start, end = span.split("-")
+        found.append(
+            Region(int(start, 16), int(end, 16), permissions, int(offset, 16), "".join(path))
+        )
+    return found
+
+
+def has_torch(pid: int) -> bool:
+    return "/libtorch_cpu." in _read(pid, "maps")
+
+
+def limits(pid: int) -> dict[str, int | None]:
+    """Soft resource limits. None is unlimited."""
+    rows = re.findall(r"^Max (.+?)\s{2,}(\d+|unlimited)", _read(pid, "limits"), re.MULTILINE)
+    return {
+        _LIMITS[label]: int(soft) if soft.isdigit() else None
+        for label, soft in rows
+        if label in _LIMITS
+    }

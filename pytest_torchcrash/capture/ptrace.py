@@ -1,0 +1,184 @@
+"""ptrace(2), prctl(2) and the statuses that waitpid(2) gives a tracer."""
+
+import ctypes
+import enum
+import errno
+import os
+import signal
+import struct
+from typing import NamedTuple
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
+_libc.ptrace.restype = ctypes.c_long
+
+_WALL = 0x40000000
+_NT_PRSTATUS = 1
+_PR_SET_PDEATHSIG = 1
+_SIGINFO_SIZE = 128
+
+SI_KERNEL = 0x80
+_GENERAL_CODES = {
+    0: "SI_USER",
+    SI_KERNEL: "SI_KERNEL",
+    -1: "SI_QUEUE",
+    -2: "SI_TIMER",
+    -3: "SI_MESGQ",
+    -4: "SI_ASYNCIO",
+    -5: "SI_SIGIO",
+    -6: "SI_TKILL",
+}
+_CODES_WITH_SENDER = ("SI_USER", "SI_QUEUE", "SI_TKILL")
+# The codes of each fault, numbered from 1.
+_FAULT_CODES: dict[int, tuple[str, str]] = {
+    signal.SIGSEGV: ("SEGV", "MAPERR ACCERR BNDERR PKUERR"),
+    signal.SIGBUS: ("BUS", "ADRALN ADRERR OBJERR MCEERR_AR MCEERR_AO"),
+    signal.SIGILL: ("ILL", "ILLOPC ILLOPN ILLADR ILLTRP PRVOPC PRVREG COPROC BADSTK"),
+    signal.SIGFPE: ("FPE", "INTDIV INTOVF FLTDIV FLTOVF FLTUND FLTRES FLTINV FLTSUB"),
+    signal.SIGTRAP: ("TRAP", "BRKPT TRACE BRANCH HWBKPT"),
+    signal.SIGSYS: ("SYS", "SECCOMP USER_DISPATCH"),
+}
+
+
+class _Request(enum.IntEnum):
+    CONT = 7
+    DETACH = 17
+    GETEVENTMSG = 0x4201
+    GETSIGINFO = 0x4202
+    GETREGSET = 0x4204
+    SEIZE = 0x4206
+    INTERRUPT = 0x4207
+    LISTEN = 0x4208
+
+
+class _Option(enum.IntFlag):
+    TRACEFORK = 0x2
+    TRACEVFORK = 0x4
+    TRACECLONE = 0x8
+    TRACEEXEC = 0x10
+    TRACEEXIT = 0x40
+    EXITKILL = 0x100000
+
+
+class Event(enum.IntEnum):
+    """Why a thread reported. All but SIGNAL and GONE are the kernel's PTRACE_EVENT_* values."""
+
+    GONE = -1
+    SIGNAL = 0
+    FORK = 1
+    VFORK = 2
+    CLONE = 3
+    EXEC = 4
+    EXIT = 6
+    STOP = 128
+
+
+class Report(NamedTuple):
+    """One result of waitpid."""
+
+    tid: int
+    status: int
+
+    @property
+    def event(self) -> Event:
+        return Event(self.status >> 16) if os.WIFSTOPPED(self.status) else Event.GONE
+
+    @property
+    def signal(self) -> int:
+        return os.WSTOPSIG(self.status)
+
+
+class Siginfo(NamedTuple):
+    number: int
+    code: str
+    address: int | None
+    sender: int | None
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"SIGRTMIN{number - signal.SIGRTMIN:+d}"
+
+
+def _call(request: _Request, tid: int, address: int = 0, data: int = 0) -> bool:
+    """False if the thread is gone or no longer stopped: SIGKILL can do that at any moment."""
+    if _libc.ptrace(request, tid, address, data) == 0:
+        return True
+    code = ctypes.get_errno()
+    if request is not _Request.SEIZE and code in (errno.ESRCH, errno.EINVAL, errno.EIO):
+        return False
+    raise OSError(code, os.strerror(code))
+
+
+def _read(request: _Request, tid: int, size: int) -> bytes | None:
+    buffer = ctypes.create_string_buffer(size)
+    return buffer.raw if _call(request, tid, data=ctypes.addressof(buffer)) else None
+
+
+def seize(pid: int, kill_on_exit: bool) -> None:
+    """Trace `pid` and everything it starts. Raises OSError where that is denied."""
+    options = sum(option for option in _Option if kill_on_exit or option is not _Option.EXITKILL)
+    _call(_Request.SEIZE, pid, data=options)
+
+
+def resume(tid: int, signal_number: int = 0) -> None:
+    _call(_Request.CONT, tid, data=signal_number)
+
+
+def listen(tid: int) -> None:
+    """Leave a thread in its job-control stop, and report when that ends."""
+    _call(_Request.LISTEN, tid)
+
+
+def interrupt(tid: int) -> bool:
+    return _call(_Request.INTERRUPT, tid)
+
+
+def detach(tid: int, signal_number: int = 0) -> None:
+    _call(_Request.DETACH, tid, data=signal_number)
+
+
+def event_message(tid: int) -> int | None:
+    """The new thread of a fork or clone, the former id at an exec, or the status at an exit."""
+    raw = _read(_Request.GETEVENTMSG, tid, 8)
+    return None if raw is None else int(struct.unpack("Q", raw)[0])
+
+
+def register_set(tid: int) -> bytes | None:
+    """The general registers, in the processor's own layout."""
+    buffer = ctypes.create_string_buffer(1024)
+    iovec = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(buffer))
+    if not _call(_Request.GETREGSET, tid, _NT_PRSTATUS, ctypes.addressof(iovec)):
+        return None
+    return buffer.raw[: iovec[1]]
+
+
+def siginfo(tid: int) -> Siginfo | None:
+    raw = _read(_Request.GETSIGINFO, tid, _SIGINFO_SIZE)
+    if raw is None:
+        return None
+    number, _, code, address = struct.unpack_from("iiiP", raw)
+    if code in _GENERAL_CODES:
+        name = _GENERAL_CODES[code]
+        sender = struct.unpack_from("i", raw, 16)[0] if name in _CODES_WITH_SENDER else None
+        return Siginfo(number, name, None, sender)
+    if code > 0 and number in _FAULT_CODES:
+        prefix, names = _FAULT_CODES[number]
+        suffix = dict(enumerate(names.split(), start=1)).get(code, code)
+        return Siginfo(number, f"{prefix}_{suffix}", address, None)
+    return Siginfo(number, str(code), None, None)
+
+
+def poll() -> Report | None:
+    """The next report from any traced thread or child, without waiting."""
+    try:
+        tid, status = os.waitpid(-1, os.WNOHANG | _WALL)
+    except ChildProcessError:
+        return None
+    return Report(tid, status) if tid else None
+
+
+def signal_when_parent_dies(signal_number: int) -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal_number), 0, 0, 0)

@@ -1,0 +1,160 @@
+"""Telling ranks and DataLoader workers from other children, without touching the program.
+
+A launcher that runs a new program names the rank in its variables. `mp.spawn` and the DataLoader
+pass it as an argument, so there the Python stacks tell: the parent's at the fork, or the child's.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+
+from pytest_torchcrash.capture import procfs, pystacks
+from pytest_torchcrash.capture.pystacks import PythonThread
+from pytest_torchcrash.capture.tree import Node
+from pytest_torchcrash.record.model import Role
+from pytest_torchcrash.record.stack import PythonFrame
+
+# The global rank comes before the rank on this machine.
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
+_TORCHRUN = "TORCHELASTIC_RUN_ID"
+_WORKER_NAME = "pt_data_worker"
+_PYTHON = re.compile(r"python[\d.]*[a-z]?")
+_STARTS_A_TARGET = re.compile(r"/multiprocessing/popen_(fork|spawn_posix)\.py:_launch$")
+_LAUNCHERS: dict[Role, re.Pattern[str]] = {
+    "rank": re.compile(r"/torch/multiprocessing/spawn\.py:start_process(es)?$"),
+    "worker": re.compile(r"/torch\w*/.*dataloader\.py:__init__$"),
+}
+_TARGETS: dict[Role, re.Pattern[str]] = {
+    "rank": re.compile(r"/torch/multiprocessing/spawn\.py:_wrap$"),
+    "worker": re.compile(r"/torch\w*/.*/worker\.py:_worker_loop$"),
+}
+_MAX_LOOKS = 16
+
+
+def _places(frames: list[PythonFrame]) -> list[str]:
+    return [f"{frame.file}:{frame.function.rpartition('.')[2]}" for frame in frames]
+
+
+def _position(places: list[str], ending: str) -> int | None:
+    return next((at for at, place in enumerate(places) if place.endswith(ending)), None)
+
+
+def launched(frames: list[PythonFrame]) -> tuple[Role, int] | None:
+    """What a forking thread is starting, and the position of the frame that has its index."""
+    places = _places(frames)
+    start = _position(places, "/multiprocessing/process.py:start")
+    # The same call also starts the resource tracker, a few frames further in.
+    if start is None or not any(_STARTS_A_TARGET.search(place) for place in places[:2]):
+        return None
+    caller = "".join(places[start + 1 : start + 2])
+    return next(((role, start + 1) for role, at in _LAUNCHERS.items() if at.search(caller)), None)
+
+
+def running_as(frames: list[PythonFrame]) -> tuple[Role, int] | None:
+    """What a main thread runs, and the position of the frame that has its index."""
+    places = _places(frames)
+    # The innermost: a forked child's stack goes on into the frames that its parent had.
+    run = _position(places, "/multiprocessing/process.py:run")
+    if not run:
+        return None
+    return next(
+        ((role, run - 1) for role, at in _TARGETS.items() if at.search(places[run - 1])), None
+    )
+
+
+def on_exec(node: Node) -> None:
+    node.forked = node.has_torch = False
+    node.command = procfs.command(node.pid) or node.command
+    variables = procfs.variables(node.pid)
+    is_python = bool(_PYTHON.fullmatch(os.path.basename(node.command[0])))
+    node.interpreter = _interpreter(node, variables) if is_python else None
+    node.rank_variables = {
+        name: variables[name] for name in _RANK_VARIABLES if variables.get(name, "").isdecimal()
+    }
+    parent = node.parent
+    if parent is None:
+        node.rank = int(node.rank_variables["RANK"]) if "RANK" in node.rank_variables else None
+        return
+    new = [
+        name
+        for name, rank in node.rank_variables.items()
+        if parent.rank_variables.get(name) != rank
+    ]
+    # A rank's own children inherit whatever it has put into its environment.
+    if not new or node.role != "child" or _within_rank(parent) or _is_multiprocessing(node):
+        return
+    if is_python or _TORCHRUN in variables:
+        rank = int(node.rank_variables[new[0]])
+        leads = parent.rank == 0 and parent.has_ranks
+        if leads and rank == 0:
+            return
+        if not parent.has_ranks and new == ["LOCAL_RANK"] and rank == 1:
+            parent.rank = 0  # Lightning's ddp: the script is rank 0, and starts the others
+        node.role, node.rank, parent.has_ranks = "rank", rank, True
+
+
+def _within_rank(node: Node | None) -> bool:
+    return node is not None and (node.role in ("rank", "worker") or _within_rank(node.parent))
+
+
+def _is_multiprocessing(node: Node) -> bool:
+    return any(word.startswith("from multiprocessing.") for word in node.command)
+
+
+def _interpreter(node: Node, variables: dict[str, str]) -> str | None:
+    """The path as it was typed. /proc/PID/exe would lead out of a virtual environment."""
+    program = node.command[0]
+    found = program if "/" in program else shutil.which(program, path=variables.get("PATH"))
+    return found and os.path.normpath(os.path.join(procfs.directory(node.pid), found))
+
+
+def uses_torch(node: Node) -> bool:
+    node.has_torch = node.has_torch or procfs.has_torch(node.pid)
+    return node.has_torch
+
+
+def on_fork(parent: Node, tid: int, child: Node) -> None:
+    """Read the role off the stack of the thread `tid`, which is stopped in the fork."""
+    if not uses_torch(parent):
+        return
+    with contextlib.suppress(pystacks.Unreadable, LookupError):
+        if found := launched(pystacks.read(parent.pid)[tid].frames):
+            child.role, position = found
+            child.rank = None
+            if child.role == "rank":
+                child.rank = pystacks.read(parent.pid, with_indices=True)[tid].indices[position]
+
+
+def from_own_stack(node: Node, threads: dict[int, PythonThread]) -> None:
+    found = running_as(threads[node.pid].frames) if node.pid in threads else None
+    if not found or node.role == "main" or (node.role == "child" and _inherits(node, found[0])):
+        return
+    node.role, position = found
+    if (node.rank if node.role == "rank" else node.worker) is None:
+        with contextlib.suppress(pystacks.Unreadable, LookupError):
+            index = pystacks.read(node.pid, with_indices=True)[node.pid].indices[position]
+            node.rank, node.worker = (index, None) if node.role == "rank" else (None, index)
+
+
+def _inherits(node: Node, role: Role) -> bool:
+    """Whether a plain fork would have given this process the looks of that role."""
+    parent = node.parent
+    return node.forked and parent is not None and (parent.role == role or _inherits(parent, role))
+
+
+def on_activity(node: Node) -> None:
+    """Look at a fork server's child when it starts a thread: its parent's stack tells nothing."""
+    served = node.forked and "multiprocessing.forkserver" in " ".join(node.command)
+    if served and node.role == "child" and node.looks < _MAX_LOOKS and uses_torch(node):
+        node.looks += 1
+        with contextlib.suppress(pystacks.Unreadable):
+            from_own_stack(node, pystacks.read(node.pid))
+
+
+def on_exit(node: Node) -> None:
+    unnamed = node.role == "child" and not _inherits(node, "worker")
+    if unnamed and procfs.name(node.pid) == _WORKER_NAME:
+        node.role = "worker"
+    if node.interpreter and not node.forked:
+        uses_torch(node)

@@ -1,0 +1,1 @@
+"""The repros folder becomes modes, scripts and expectations."""

@@ -1,0 +1,126 @@
+"""Failure modes: one folder each, described by its mode.toml."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pytest_torchcrash import files
+from pytest_torchcrash.catalog import scripts, tables
+from pytest_torchcrash.catalog.expectations import Words
+from pytest_torchcrash.catalog.tables import Table
+from pytest_torchcrash.errors import TorchcrashError, suggestion
+from pytest_torchcrash.record.model import Outcome, Role
+
+MODE_FILE = "mode.toml"
+Confidence = Literal["certain", "likely", "suspected"]
+PATTERN_KEYS = ("top", "frames", "cycle", "other_threads", "python", "error", "output", "mapping")
+
+_LIMIT_MIB = 1
+
+
+class Conditions(Table, frozen=True):
+    """Tests on the facts of a first failure. docs/repros.md defines each."""
+
+    outcome: Words | None = None
+    signal: Words | None = None
+    role: Words | None = None
+    forked: bool | None = None
+    collecting: bool | None = None
+    overflow: bool | None = None
+    min_depth: int | None = None
+    top: Words | None = None
+    frames: Words | None = None
+    cycle: Words | None = None
+    other_threads: Words | None = None
+    python: Words | None = None
+    error: Words | None = None
+    output: Words | None = None
+    mapping: Words | None = None
+
+    def __post_init__(self) -> None:
+        tables.check_words("outcome", self.outcome, Outcome)
+        tables.check_words("role", self.role, Role)
+        tables.check_signals(self.signal)
+        for key in PATTERN_KEYS:
+            tables.check_patterns(key, getattr(self, key))
+
+
+class Rule(Conditions, frozen=True):
+    """Matches if all of its conditions hold, and none of those in `unless`."""
+
+    confidence: str = "likely"
+    unless: Conditions = Conditions()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        tables.check_words("confidence", self.confidence, Confidence)
+        if all(getattr(self, key) in (None, ()) for key in Conditions.__struct_fields__):
+            raise ValueError("a rule needs at least one condition")
+
+
+class Description(Table, frozen=True):
+    """The content of a mode.toml. `fixed_in` is the torch release that ended the mode."""
+
+    title: str
+    symptom: str
+    cause: str
+    fix: str
+    fixed_in: str | None = None
+    links: tuple[str, ...] = ()
+    rule: tuple[Rule, ...] = ()
+
+
+@dataclass(frozen=True)
+class Mode:
+    folder: Path
+    about: Description
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    @property
+    def scripts(self) -> list[Path]:
+        return scripts_under(self.folder)
+
+
+def bundled_folder() -> Path:
+    """repros/ lies inside the installed package, and beside it in a checkout."""
+    package = Path(__file__).resolve().parent.parent
+    return package / "repros" if (package / "repros").is_dir() else package.parent / "repros"
+
+
+def scripts_under(folder: Path) -> list[Path]:
+    """Folder by folder, each repro before the fixed twins."""
+    found = filter(scripts.is_script, folder.rglob("*.py"))
+    return sorted(found, key=lambda path: (path.parent, path.stem.startswith("fixed"), path.stem))
+
+
+def load(folder: Path) -> Mode:
+    path = folder / MODE_FILE
+    table = tables.parse(files.read_text(path, _LIMIT_MIB), path)
+    inner = {"rule": Rule, "unless": Conditions}
+    return Mode(folder, tables.convert(table, Description, path, "", inner))
+
+
+@functools.cache
+def bundled() -> tuple[Mode, ...]:
+    return tuple(load(path.parent) for path in sorted(bundled_folder().glob(f"*/{MODE_FILE}")))
+
+
+def named(mode_id: str) -> Mode:
+    known = {mode.id: mode for mode in bundled()}
+    if mode_id not in known:
+        raise TorchcrashError(f'There is no mode "{mode_id}". {suggestion(mode_id, known)}')
+    return known[mode_id]
+
+
+def of_script(path: Path) -> Mode | None:
+    """The mode in whose folder a script lies."""
+    return load(path.parent) if (path.parent / MODE_FILE).exists() else None
+
+
+def with_own(own: Mode | None) -> tuple[Mode, ...]:
+    """The bundled modes, and a project's own, which replaces one of the same name."""
+    return (*(mode for mode in bundled() if not own or mode.id != own.id), *filter(None, [own]))

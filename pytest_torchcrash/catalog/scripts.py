@@ -1,0 +1,89 @@
+"""Repro scripts, and their PEP 723 headers."""
+
+import contextlib
+import io
+import re
+import tokenize
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from pytest_torchcrash import files
+from pytest_torchcrash.catalog import tables
+from pytest_torchcrash.catalog.expectations import Expectation, Settings, When
+from pytest_torchcrash.errors import TorchcrashError, suggestion
+
+LIMIT_MIB = 1
+_OPEN, _CLOSE = "# /// script", "# ///"
+_TABLE = re.compile(r"#[ \t]*\[{0,2}[ \t]*tool\.torchcrash[ \t]*[\].=]|#[ \t]*\[+tool\.torchcrash$")
+_TOP_KEYS = ("dependencies", "requires-python", "tool")
+
+
+@dataclass(frozen=True)
+class Script:
+    path: Path
+    settings: Settings
+    dependencies: tuple[Requirement, ...]
+    requires_python: SpecifierSet
+
+
+def is_script(path: Path) -> bool:
+    """Whether a file has our table, well-formed or not. The file is never imported."""
+    try:
+        if path.suffix != ".py" or not path.is_file():
+            return False
+        with path.open("rb") as file:
+            text = files.decode(file.read(LIMIT_MIB << 20))
+    except OSError:
+        return False
+    return "tool.torchcrash" in text and any(map(_TABLE.match, _comments(text).values()))
+
+
+def load(path: Path) -> Script:
+    header = tables.parse(_header(files.read_text(path, LIMIT_MIB), path), path)
+    for key in header.keys() - set(_TOP_KEYS):
+        hint = suggestion(key, _TOP_KEYS)
+        if key in Settings.__struct_fields__:
+            hint = "It belongs below [tool.torchcrash]."
+        raise TorchcrashError(f'{path}: unknown key "{key}" in the header. {hint}')
+    tools = header.get("tool")
+    if not isinstance(tools, dict) or "torchcrash" not in tools:
+        raise TorchcrashError(f'{path}: no [tool.torchcrash] between "{_OPEN}" and "{_CLOSE}".')
+    inner = {"expect": Expectation, "when": When}
+    settings = tables.convert(tools["torchcrash"], Settings, path, "[tool.torchcrash]", inner)
+    named = tables.convert(header.get("dependencies", []), list[str], path, "dependencies", {})
+    python = tables.convert(header.get("requires-python", ""), str, path, "requires-python", {})
+    try:
+        return Script(path, settings, tuple(map(Requirement, named)), SpecifierSet(python))
+    except (InvalidRequirement, InvalidSpecifier) as error:
+        raise TorchcrashError(f"{path}: bad requirement in the header: {error}") from None
+
+
+def _comments(text: str) -> dict[int, str]:
+    """The comments that start a line, by line number. A header inside a string is not one."""
+    found = {}
+    with contextlib.suppress(SyntaxError, tokenize.TokenError, ValueError):
+        for token in tokenize.generate_tokens(io.StringIO(text).readline):
+            if token.type == tokenize.COMMENT and token.start[1] == 0:
+                found[token.start[0]] = token.string.rstrip()
+    return found
+
+
+def _header(text: str, path: Path) -> str:
+    """The block's TOML, placed so that a parser's lines and columns are the file's."""
+    comments = _comments(text)
+    starts = [number for number, comment in comments.items() if comment == _OPEN]
+    if len(starts) != 1:
+        problem = "more than one header" if starts else f'no "{_OPEN}" line to open the header'
+        raise TorchcrashError(f"{path}: {problem}.")
+    lines = [""] * starts[0]
+    while (comment := comments.get(len(lines) + 1)) != _CLOSE:
+        if comment is None:
+            raise TorchcrashError(
+                f"{path}: the header breaks off at line {len(lines) + 1}."
+                f' Each of its lines starts with "#", and the last is "{_CLOSE}".'
+            )
+        lines.append(" " + comment[1:])
+    return "\n".join(lines)

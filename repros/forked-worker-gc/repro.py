@@ -1,0 +1,52 @@
+# /// script
+# dependencies = ["torch", "pytorch-lightning"]
+# [tool.torchcrash]
+# gpus = 1
+# [[tool.torchcrash.expect]]
+# outcome = "crash"
+# signal = "SIGABRT"
+# role = "worker"
+# frame = "~TensorImpl|~StorageImpl"
+# output = "initialization error"
+# ///
+"""Lightning DDP with num_workers>0: a worker aborts as it collects an earlier pinned batch."""
+
+import gc
+
+import pytorch_lightning as pl
+import torch
+
+
+class Data(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):  # it never touches CUDA
+        gc.collect()  # stands in for an automatic collection
+        return torch.ones(1)
+
+
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        note = {"batch": batch}
+        note["self"] = note  # a cycle keeps the pinned batch until the next epoch's fork
+        return batch
+
+    def training_step(self, batch, index):
+        return (self.weight * batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+gc.disable()  # only to make the timing certain
+loader = torch.utils.data.DataLoader(
+    Data(), num_workers=1, pin_memory=True, multiprocessing_context="fork"
+)
+ddp = pl.strategies.DDPStrategy(process_group_backend="gloo")
+trainer = pl.Trainer(accelerator="cuda", devices=1, strategy=ddp, max_epochs=2, logger=False)
+trainer.fit(Model(), loader)

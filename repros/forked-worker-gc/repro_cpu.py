@@ -1,0 +1,36 @@
+# /// script
+# dependencies = ["torch"]
+# [tool.torchcrash]
+# [[tool.torchcrash.expect]]
+# outcome = ["crash", "hang"]
+# signal = "SIGABRT"
+# role = "worker"
+# frame = "~ProcessGroupGloo"
+# ///
+"""A forked worker collects a process group, and joins threads that only its parent has."""
+
+import gc
+import os
+
+import torch
+import torch.distributed as dist
+
+
+class Data(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        gc.collect()  # stands in for an automatic collection
+        return index
+
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+gc.disable()  # only to make the timing certain
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+cycle = [dist.new_group()]  # as held by a DDP model that is no longer used
+dist.destroy_process_group()
+cycle.append(cycle)
+del cycle
+
+list(torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="fork"))

@@ -1,0 +1,18 @@
+# /// script
+# dependencies = ["torch"]
+# [tool.torchcrash]
+# [[tool.torchcrash.expect]]
+# outcome = "hang"
+# role = "rank"
+# output = "finished its bootstrapping phase"
+# ///
+"""With no main guard and large arguments, the parent blocks writing them to a dead child."""
+
+import torch.multiprocessing as mp
+
+
+def train(rank, data):
+    print("rank", rank, "got", len(data), "bytes")
+
+
+mp.spawn(train, args=(bytes(2 << 20),), nprocs=2)  # more than a pipe holds

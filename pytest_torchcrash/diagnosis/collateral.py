@@ -1,0 +1,49 @@
+"""What became of the other processes after the first failure."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_torchcrash.diagnosis import failure as failures
+from pytest_torchcrash.diagnosis import hangs
+from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.logs import tracebacks
+from pytest_torchcrash.record.model import FAULTS, Process, Record
+
+Fate = Literal["ended", "died", "lost peer", "exited", "hung", "waited"]
+
+
+@dataclass(frozen=True)
+class Collateral:
+    """`ended` means by another process of the tree, `by`. `hung` and `waited` were stopped."""
+
+    process: Process
+    fate: Fate
+    by: Process | None = None
+
+
+def after(first: Failure, record: Record) -> tuple[Collateral, ...]:
+    printed = tracebacks.parse(record.output)
+    hung = hangs.culprit(record) if record.stop else None
+    found = []
+    for process in sorted(record.processes, key=failures.moment):
+        faulted = process.death is not None and process.death.name in FAULTS
+        if process is first.process or (
+            process.role == "child" and not faulted and process is not hung
+        ):
+            continue
+        if record.stop and process.left_running:
+            if process is hung or process.role != "worker":
+                found.append(Collateral(process, "hung" if process is hung else "waited"))
+        elif not process.death and not process.exit_code:
+            continue
+        elif process.role == "worker" and failures.moment(process) < failures.moment(first.process):
+            continue  # an earlier epoch's
+        elif not faulted and (sender := failures.sender_of(process, record)):
+            found.append(Collateral(process, "ended", sender))
+        elif process.death:
+            found.append(Collateral(process, "died"))
+        else:
+            own = [error for error in printed if error.rank in (process.rank, None)]
+            lost = process.rank is not None and any(map(failures.has_lost_peer, own))
+            found.append(Collateral(process, "lost peer" if lost else "exited"))
+    return tuple(found)

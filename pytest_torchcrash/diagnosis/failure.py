@@ -1,0 +1,172 @@
+"""The outcome of a run, and its first failure."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_torchcrash.diagnosis import hangs
+from pytest_torchcrash.logs import tracebacks
+from pytest_torchcrash.logs.tracebacks import Traceback
+from pytest_torchcrash.record.model import FAULTS, Outcome, Process, Record, Role, Thread
+from pytest_torchcrash.record.stack import NativeFrame, PythonFrame, Stack
+
+Kind = Literal["fault", "killed", "error", "hang"]
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|remote process exited|Broken pipe|failed to recv, got 0"
+)
+_REPORTS_ANOTHER = re.compile(r"(ChildFailedError|ProcessExitedException|CalledProcessError)$")
+_SHELL_STATUS = {"SIGHUP": 129, "SIGQUIT": 131, "SIGKILL": 137, "SIGTERM": 143}
+_TOLD_OF_A_KILL = r"\b{name}\b|BrokenProcessPool|TerminatedWorkerError|\bKilled\b"
+_NO_FAILURE = ("SIGPIPE", "SIGINT")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """How one process failed. An exception may have been raised in a worker of that process."""
+
+    kind: Kind
+    process: Process
+    error: Traceback | None = None
+
+    @property
+    def signal(self) -> str | None:
+        return self.process.death.name if self.process.death and self.kind != "hang" else None
+
+    @property
+    def raised_in_worker(self) -> bool:
+        return self.error is not None and self.error.worker is not None
+
+    @property
+    def role(self) -> Role | None:
+        return "worker" if self.raised_in_worker else self.process.role
+
+    @property
+    def worker(self) -> int | None:
+        return self.error.worker if self.error and self.raised_in_worker else self.process.worker
+
+    @property
+    def thread(self) -> Thread | None:
+        """The thread that faulted. A signal from elsewhere picks any, so then the main one."""
+        death = self.process.death
+        if self.kind == "error":
+            return None
+        if death and self.kind == "fault":
+            for thread in self.process.threads:
+                if thread.tid == death.tid:
+                    return thread
+        return hangs.main_thread(self.process)
+
+    @property
+    def native(self) -> Stack[NativeFrame]:
+        return self.thread.native if self.thread else Stack()
+
+    @property
+    def python(self) -> Stack[PythonFrame]:
+        if self.error:
+            return self.error.stack
+        threads = (self.thread, hangs.main_thread(self.process))
+        return next((each.python for each in threads if each and each.python.frames), Stack())
+
+
+def moment(process: Process) -> float:
+    """When a process failed or ended. Those without a time keep their order, at the end."""
+    times = (process.death.time if process.death else None, process.ended)
+    return next((time for time in times if time is not None), float("inf"))
+
+
+def has_lost_peer(error: Traceback | None) -> bool:
+    return error is not None and bool(_LOST_PEER.search(error.message.partition("\n")[0]))
+
+
+def first(record: Record) -> tuple[Outcome, Failure | None]:
+    printed = tracebacks.parse(record.output)
+    faults = [Failure("fault", each) for each in record.processes if _faulted(each)]
+    if not faults and not _has_failed(record):
+        return "pass", None
+    others = [
+        failure
+        for process in (record.processes if _has_failed(record) else ())
+        if (failure := _other_failure(process, record, printed))
+    ]
+    if faults:
+        fault = min(faults, key=_order)
+        causes = [other for other in others if _brought_down(other, fault)]
+        return "crash", min(causes, key=_order, default=fault)
+    earliest = min(others, key=_order, default=None)
+    if earliest and earliest.kind == "killed":
+        return "crash", earliest
+    if record.stop:
+        hung = hangs.culprit(record)
+        return "hang", earliest or (Failure("hang", hung) if hung else None)
+    return "error", earliest
+
+
+def error_of(process: Process, printed: list[Traceback]) -> Traceback | None:
+    """The printed exception that ended a process, as far as the output tells."""
+    fatal = [error for error in printed if error.fatal]
+    if process.rank is not None and (own := [e for e in fatal if e.rank == process.rank]):
+        return own[-1]
+    telling = [error for error in fatal if not _REPORTS_ANOTHER.search(error.type)]
+    if process.role == "main":
+        return next(reversed(telling or fatal), None)
+    unclaimed = (error for error in telling if error.rank is None and not has_lost_peer(error))
+    return next(unclaimed, None)
+
+
+def _faulted(process: Process) -> bool:
+    return process.death is not None and process.death.name in FAULTS
+
+
+def _has_failed(record: Record) -> bool:
+    if record.stop or not record.processes:
+        return record.stop is not None
+    root = record.processes[0]
+    return root.death.name != "SIGPIPE" if root.death else bool(root.exit_code)
+
+
+def _order(failure: Failure) -> tuple[bool, float]:
+    # A rank that raises closes its sockets long before it exits, so its peers may exit first.
+    return has_lost_peer(failure.error), moment(failure.process)
+
+
+def _other_failure(process: Process, record: Record, printed: list[Traceback]) -> Failure | None:
+    death, is_root = process.death, process is record.processes[0]
+    if _faulted(process) or _was_told_to_end(process, record):
+        return None
+    if death and death.name not in _NO_FAILURE:
+        counts = is_root or process.role != "child" or _was_missed(process, record)
+        return Failure("killed", process) if counts else None
+    # Plain children exit non-zero all the time, and their parents deal with it.
+    if (is_root and death) or (process.exit_code and (is_root or process.role != "child")):
+        return Failure("error", process, error_of(process, printed))
+    return None
+
+
+def sender_of(process: Process, record: Record) -> Process | None:
+    """The other process of the tree that asked this one to end, if one did."""
+    signals = [process.death] if process.death else process.handled
+    senders = {each.sender for each in signals if each.name != "SIGUSR1"} - {None, process.pid}
+    return next((other for other in record.processes if other.pid in senders), None)
+
+
+def _was_told_to_end(process: Process, record: Record) -> bool:
+    return process is not record.processes[0] and sender_of(process, record) is not None
+
+
+def _was_missed(child: Process, record: Record) -> bool:
+    """Whether the command failed for want of this child. Its parent may have meant to kill it."""
+    name = child.death.name if child.death else ""
+    parents = [process for process in record.processes if process.pid == child.parent]
+    if any(parent.exit_code == _SHELL_STATUS.get(name, -1) for parent in parents):
+        return True
+    from_outside = child.death is not None and child.death.sender is not None
+    return from_outside or bool(re.search(_TOLD_OF_A_KILL.format(name=name), record.output))
+
+
+def _brought_down(other: Failure, fault: Failure) -> bool:
+    """Whether a fault is only what an earlier failure led to: ranks abort when a peer is gone."""
+    if moment(other.process) >= moment(fault.process) or has_lost_peer(other.error):
+        return False
+    ranks = {other.process.rank, fault.process.rank}
+    return fault.signal == "SIGABRT" and None not in ranks and len(ranks) == 2

@@ -1,0 +1,87 @@
+"""Testing the rules of each mode against the facts, and saying what matched."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import get_args
+
+from pytest_torchcrash.catalog.modes import PATTERN_KEYS, Conditions, Confidence, Mode, Rule
+from pytest_torchcrash.catalog.tables import several
+from pytest_torchcrash.diagnosis.facts import Facts
+from pytest_torchcrash.diagnosis.frames import native_text
+from pytest_torchcrash.record.stack import NativeFrame
+from pytest_torchcrash.record.symbols import shorten
+
+_MAX_QUOTE = 120
+_FLAGS = {
+    "forked": ("the process was forked", "the process was not forked"),
+    "collecting": ("the garbage collector was running", "the garbage collector was not running"),
+    "overflow": ("the fault is at the end of the stack", "the fault is not on the stack"),
+}
+_PLACES = {
+    "top": "the innermost frame is {}",
+    "frames": "the stack has {}",
+    "cycle": "the recursion runs through {}",
+    "other_threads": "another thread is in {}",
+    "python": "the Python stack has {}",
+    "error": 'the exception says "{}"',
+    "output": 'the output says "{}"',
+    "mapping": "the address is in the mapping {}",
+}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    mode: Mode
+    confidence: str
+    evidence: tuple[str, ...]
+
+
+def candidates(facts: Facts, modes: Iterable[Mode]) -> tuple[Candidate, ...]:
+    """The modes that match, the best first."""
+    found = []
+    for mode in modes:
+        matches = [
+            Candidate(mode, rule.confidence, evidence)
+            for rule in mode.about.rule
+            if (evidence := _evidence(rule, facts))
+        ]
+        found += sorted(matches, key=_strength)[:1]
+    return tuple(sorted(found, key=_strength))
+
+
+def _strength(candidate: Candidate) -> tuple[int, int]:
+    return get_args(Confidence).index(candidate.confidence), -len(candidate.evidence)
+
+
+def _evidence(rule: Rule, facts: Facts) -> tuple[str, ...]:
+    results = list(_test(rule, facts))
+    if not all(results) or any(_test(rule.unless, facts)):
+        return ()
+    return tuple(dict.fromkeys(filter(None, results)))
+
+
+def _test(conditions: Conditions, facts: Facts) -> Iterator[str | None]:
+    """For each condition, the evidence that it holds, or None."""
+    for key in ("outcome", "signal", "role"):
+        if allowed := several(getattr(conditions, key)):
+            actual = getattr(facts, key)
+            yield f"the {key} is {actual}" if actual in allowed else None
+    for key, (if_true, if_false) in _FLAGS.items():
+        if (wanted := getattr(conditions, key)) is not None:
+            yield (if_true if wanted else if_false) if getattr(facts, key) is wanted else None
+    if conditions.min_depth is not None:
+        deep = facts.depth >= conditions.min_depth
+        yield f"the stack is {facts.depth:,} frames deep" if deep else None
+    for key in PATTERN_KEYS:
+        for pattern in several(getattr(conditions, key)):
+            quotes = (_quote(pattern, subject) for subject in getattr(facts, key))
+            yield next((_PLACES[key].format(quote) for quote in quotes if quote), None)
+
+
+def _quote(pattern: str, subject: NativeFrame | str) -> str | None:
+    if isinstance(subject, NativeFrame):
+        name = shorten(subject.function) if subject.function else f"a function of {subject.library}"
+        return name if re.search(pattern, native_text(subject)) else None
+    found = re.search(pattern, subject, re.MULTILINE)
+    return found and " ".join(found[0].split())[:_MAX_QUOTE]

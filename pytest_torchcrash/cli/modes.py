@@ -1,0 +1,15 @@
+"""`torchcrash modes`"""
+
+import click
+
+from pytest_torchcrash.catalog import modes as known
+from pytest_torchcrash.report import catalogue
+
+
+@click.command()
+@click.argument("mode_id", metavar="[ID]", required=False)
+def modes(mode_id: str | None) -> None:
+    """List the known failure modes, or describe one."""
+    click.echo(
+        catalogue.page(known.named(mode_id)) if mode_id else catalogue.index(known.bundled())
+    )

@@ -1,0 +1,92 @@
+"""Finding scripts. Under `--torchcrash` no other file is collected, and none is imported."""
+
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_torchcrash.catalog import modes, scripts
+from pytest_torchcrash.plugin.item import ScriptItem
+from pytest_torchcrash.plugin.options import Options, shown
+
+_OWN_FOLDER = "repros"
+
+
+def _items(
+    parent: pytest.Collector, options: Options, path: Path, selection: list[str]
+) -> Iterator[ScriptItem]:
+    for label in options.pythons:
+        name = f"{path.stem}[{label}]" if len(options.pythons) > 1 else path.stem
+        yield ScriptItem.from_parent(
+            parent, name=name, script=path, label=label, selection=selection
+        )
+
+
+class ScriptFile(pytest.File):
+    """One of the project's scripts."""
+
+    def __init__(self, *, options: Options, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._options = options
+
+    def collect(self) -> Iterator[ScriptItem]:
+        path = str(shown(self.path, self.config.invocation_params.dir))
+        return _items(self, self._options, self.path, [f"./{path}" if path[0] in "-@" else path])
+
+
+class BundledScript(pytest.Collector):
+    """A script from the installed package. It has no path in the project, so `-k` selects it."""
+
+    def __init__(self, *, options: Options, script: Path, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._options, self._script = options, script
+
+    def collect(self) -> Iterator[ScriptItem]:
+        return _items(self, self._options, self._script, ["-k", self.name])
+
+
+class Collection:
+    def __init__(self, config: pytest.Config, options: Options) -> None:
+        self._options = options
+        self._whole_suite = config.args_source is not pytest.Config.ArgsSource.ARGS
+        own = config.rootpath / _OWN_FOLDER
+        if config.args_source is pytest.Config.ArgsSource.TESTPATHS and own.is_dir():
+            searched = (config.rootpath / path for path in config.args)
+            if not any(own.is_relative_to(path.resolve()) for path in searched):
+                config.args.append(_OWN_FOLDER)
+
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        return True if collection_path == self._options.out else None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collect_file(
+        self, file_path: Path, parent: pytest.Collector
+    ) -> Generator[None, Sequence[pytest.Collector], Sequence[pytest.Collector]]:
+        yield
+        if scripts.is_script(file_path):
+            return [ScriptFile.from_parent(parent, path=file_path, options=self._options)]
+        if parent.session.isinitpath(file_path):
+            raise pytest.UsageError(f"{file_path} has no [tool.torchcrash] table in its header.")
+        return []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if isinstance(collector, pytest.Session) and self._whole_suite and report.passed:
+            report.result[:0] = self._bundled(collector)
+        return report
+
+    def _bundled(self, session: pytest.Session) -> Iterator[BundledScript]:
+        folder, config = modes.bundled_folder(), session.config
+        searched = [(config.invocation_params.dir / path).resolve() for path in config.args]
+        for script in modes.scripts_under(folder):
+            name = f"{_OWN_FOLDER}/{script.relative_to(folder).as_posix()}"
+            # A project's copy stands in for the bundled script, as in our own checkout.
+            copy = (config.rootpath / name).resolve()
+            if not (scripts.is_script(copy) and any(map(copy.is_relative_to, searched))):
+                yield BundledScript.from_parent(
+                    session, name=name, nodeid=name, options=self._options, script=script
+                )

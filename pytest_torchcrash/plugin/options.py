@@ -1,0 +1,123 @@
+"""The plugin's settings, from the command line and the ini file."""
+
+import itertools
+import os
+import shlex
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast, get_args
+
+import pytest
+
+from pytest_torchcrash.capture import target
+from pytest_torchcrash.errors import TorchcrashError, suggestion
+from pytest_torchcrash.study.bench import Cuda
+
+DEFAULT_TARGET = "default"
+_DEFAULT_OUT = "torchcrash-results"
+_PATH_OPTIONS = ("--torchcrash-out", "--torchcrash-python")
+_INI_FILES = {
+    "pytest.toml": "",
+    ".pytest.toml": "",
+    "pytest.ini": "",
+    ".pytest.ini": "[pytest]",
+    "pyproject.toml": "[tool.pytest",
+    "tox.ini": "[pytest]",
+    "setup.cfg": "[tool:pytest]",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """`pythons` has each target's interpreter under a label for test names and folders."""
+
+    out: Path
+    cuda: Cuda
+    pythons: dict[str, str]
+
+    def rerun(self, label: str, selection: list[str], here: Path) -> str:
+        """The command that runs `selection` on one target, from the folder `here`."""
+        words = ["--torchcrash"]
+        if self.cuda != "auto":
+            words.append(f"--torchcrash-cuda={self.cuda}")
+        if label != DEFAULT_TARGET:
+            words.append(f"--torchcrash-python={self.pythons[label]}")
+        if self.out != here / _DEFAULT_OUT:
+            words.append(f"--torchcrash-out={shown(self.out, here)}")
+        return shlex.join([*_pytest_command(here), *words, *selection])
+
+
+def shown(path: Path, here: Path) -> Path:
+    return path.relative_to(here) if path.is_relative_to(here) else path
+
+
+def _pytest_command(here: Path) -> list[str]:
+    """`pytest` alone only if that is the one that is running."""
+    beside = Path(sys.executable).with_name("pytest")
+    folders = (Path(folder) for folder in os.get_exec_path())
+    if next((f for f in folders if (f / "pytest").exists()), None) == beside.parent:
+        return ["pytest"]
+    return [str(shown(Path(sys.executable), here)), "-m", "pytest"]
+
+
+def read(config: pytest.Config) -> Options:
+    _check_ini_was_found(config)
+    # A path is relative to where it was written.
+    here = config.invocation_params.dir
+    ini_folder = config.inipath.parent if config.inipath else here
+    try:
+        ini = {key: config.getini(f"torchcrash_{key}") for key in ("out", "cuda", "python")}
+    except (TypeError, ValueError) as error:
+        raise TorchcrashError(str(error)) from None
+    out = here / os.path.expanduser(config.getoption("torchcrash_out") or _DEFAULT_OUT)
+    if ini["out"] and not config.getoption("torchcrash_out"):
+        out = ini_folder / os.path.expanduser(ini["out"])
+    cuda = config.getoption("torchcrash_cuda") or ini["cuda"] or "auto"
+    if cuda not in get_args(Cuda):
+        hint = suggestion(str(cuda), get_args(Cuda))
+        raise TorchcrashError(f'{config.inipath}: unknown torchcrash_cuda "{cuda}". {hint}')
+    given = config.getoption("torchcrash_python")
+    pythons = [
+        target.locate(each, here if given else ini_folder) for each in given or ini["python"]
+    ]
+    labelled = _labelled(pythons) or {DEFAULT_TARGET: sys.executable}
+    return Options(Path(os.path.abspath(out)), cast(Cuda, cuda), labelled)
+
+
+def _labelled(pythons: list[str]) -> dict[str, str]:
+    """Each is named after its environment's folder."""
+    labelled: dict[str, str] = {}
+    seen = Counter([DEFAULT_TARGET])
+    for python in dict.fromkeys(pythons):
+        name = Path(python).parent.parent.name.lstrip(".") or Path(python).name
+        seen[name] += 1
+        labelled[name if seen[name] == 1 else f"{name}~{seen[name]}"] = python
+    return labelled
+
+
+def _check_ini_was_found(config: pytest.Config) -> None:
+    """Pytest looks for its ini file before it knows our options, and so near their values."""
+    words, here = list(config.invocation_params.args), config.invocation_params.dir
+    if config.getoption("inifilename") or hasattr(config, "workerinput"):
+        return
+    for option, value in itertools.pairwise(words):
+        if option in _PATH_OPTIONS and (here / value).exists():
+            paths = [here / arg.partition("::")[0] for arg in config.getoption("file_or_dir") or ()]
+            start = Path(os.path.commonpath([os.path.abspath(path) for path in paths] or [here]))
+            if (meant := _ini_above(start)) != config.inipath:
+                raise TorchcrashError(
+                    f'pytest took "{value}" for a test path, and so read'
+                    f" {config.inipath or 'no ini file'} in place of {meant or 'none'}."
+                    f" Write {option}={value}"
+                )
+
+
+def _ini_above(start: Path) -> Path | None:
+    folders = [start, *start.parents]
+    for path in (folder / name for folder in folders for name in _INI_FILES):
+        if path.is_file() and _INI_FILES[path.name] in path.read_text(errors="replace"):
+            return path
+    bare = (folder / "pyproject.toml" for folder in folders)
+    return next((path for path in bare if path.is_file()), None)

@@ -1,0 +1,129 @@
+"""One suite run: its targets, its results and its summary, with or without xdist."""
+
+import contextlib
+import time
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import msgspec
+import pytest
+
+from pytest_torchcrash import files
+from pytest_torchcrash.capture import isolated
+from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.plugin import options as option_reader
+from pytest_torchcrash.plugin.collection import Collection
+from pytest_torchcrash.plugin.item import SETTING, ScriptItem, Setting
+from pytest_torchcrash.plugin.options import Options, shown
+from pytest_torchcrash.report import suite, text
+from pytest_torchcrash.study import bench, enrich, results
+from pytest_torchcrash.study.bench import Bench
+from pytest_torchcrash.study.results import Result
+
+_BENCHES = "torchcrash_benches"
+_RESULT = "torchcrash_result"
+# How much of pytest-timeout's limit to keep back for taking stacks and ending the tree.
+_RESERVE_SHARE, _MAX_RESERVE = 0.25, 10.0
+
+
+@contextlib.contextmanager
+def _as_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except TorchcrashError as error:
+        raise pytest.UsageError(text.inert(str(error))) from None
+
+
+def install(config: pytest.Config) -> None:
+    with _as_usage_errors():
+        options = option_reader.read(config)
+    config.pluginmanager.register(Suite(config, options), "torchcrash-suite")
+
+
+class Suite:
+    def __init__(self, config: pytest.Config, options: Options) -> None:
+        self._config, self._options = config, options
+        self._is_worker = hasattr(config, "workerinput")
+        self._benches: dict[str, Bench] = {}
+        self._results: dict[str, Result] = {}
+        self._complaints: list[str] = []
+
+    @pytest.hookimpl(tryfirst=True)  # before xdist starts its workers
+    def pytest_sessionstart(self) -> None:
+        config, options = self._config, self._options
+        config.pluginmanager.register(Collection(config, options), "torchcrash-collection")
+        if self._is_worker:
+            sent = getattr(config, "workerinput")[_BENCHES]  # noqa: B009
+            self._benches = msgspec.json.decode(sent, type=dict[str, Bench])
+        elif not config.getoption("collectonly"):
+            with _as_usage_errors():
+                isolated.require_linux()
+                files.writable_folder(options.out)
+                for label, python in options.pythons.items():
+                    self._benches[label] = bench.prepare(python, options.cuda)
+        config.stash[SETTING] = Setting(options, self._benches)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[_BENCHES] = msgspec.json.encode(self._benches)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+        """Keep pytest-timeout's limit ourselves: its timer would leave no stacks."""
+        if not isinstance(item, ScriptItem):
+            return None
+        reserve = min(settings.timeout * _RESERVE_SHARE, _MAX_RESERVE)
+        item.deadline = time.monotonic() + settings.timeout - reserve
+        return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if isinstance(item, ScriptItem) and item.result and report.when == "call":
+            setattr(report, _RESULT, msgspec.json.encode(item.result).decode())
+            if report.skipped and isinstance(report.longrepr, tuple):
+                report.longrepr = (item.result.id, 1, report.longrepr[2])  # not our own line
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if sent := getattr(report, _RESULT, None):
+            result = msgspec.json.decode(sent, type=Result)
+            self._results[f"{result.id} {result.target}"] = result
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._is_worker or not self._results:
+            return
+        if all(result.status == "skipped" for result in self._results.values()):
+            self._complaints.append("Every script was skipped, so this run checked nothing.")
+            session.exitstatus = session.exitstatus or pytest.ExitCode.NO_TESTS_COLLECTED
+        targets = {label: each.target for label, each in self._benches.items()}
+        try:
+            results.save(targets, self._results.values(), self._options.out)
+        except TorchcrashError as error:
+            self._complaints.append(str(error))
+            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._is_worker or not self._results:
+            return
+        terminalreporter.section("torchcrash")
+        for line in suite.summary(self._benches, list(self._results.values())):
+            terminalreporter.line(line, red=line.lstrip().startswith("FAILED"))
+        out = shown(self._options.out, self._config.invocation_params.dir)
+        terminalreporter.line(text.one_line(f"Records and {results.RESULTS_FILE} are in {out}"))
+        for complaint in self._complaints:
+            terminalreporter.line(text.inert(complaint), red=True)
+
+    def pytest_unconfigure(self) -> None:
+        """collect_env is slow, so it comes when everything has been printed."""
+        for label, each in ({} if self._is_worker else self._benches).items():
+            folders = [
+                self._options.out / result.record
+                for result in self._results.values()
+                if result.target == label and result.record and result.status != "passed"
+            ]
+            if folders:
+                with contextlib.suppress(TorchcrashError, KeyboardInterrupt):
+                    enrich.add_collect_env(each.python, folders)

@@ -1,0 +1,130 @@
+"""The words for processes, failures and targets, shared by every format."""
+
+from pytest_torchcrash.diagnosis import Diagnosis, frames, hangs
+from pytest_torchcrash.diagnosis.collateral import Collateral
+from pytest_torchcrash.diagnosis.facts import DEEP, is_overflow
+from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.record.model import Process, Record, Role, Signal, Target
+from pytest_torchcrash.record.stack import PythonFrame
+
+SIMULATED = "on the simulated CUDA runtime, not on a GPU"
+
+_NULL_PAGE = 4096
+_STOPS = {
+    "timeout": "was still running at the timeout",
+    "idle": "made no progress",
+    "deadline": "was still running as the test's time limit drew near",
+}
+_CODES = {
+    "FPE_INTDIV": "an integer division by zero",
+    "ILL_ILLOPN": "an instruction that this processor does not have",
+    "SI_KERNEL": "a general protection fault, as from a wild pointer",
+}
+
+
+def name(role: Role | None, rank: int | None, worker: int | None) -> str:
+    of_rank = "" if rank is None else f" of rank {rank}"
+    if role == "worker":
+        return (
+            "a DataLoader worker" if worker is None else f"DataLoader worker {worker}"
+        ) + of_rank
+    if role == "child":
+        return f"a child process{of_rank}"
+    if rank is not None:
+        return f"rank {rank}"
+    return {"main": "the main process", "rank": "a rank", None: "a process"}[role]
+
+
+def who(process: Process) -> str:
+    return name(process.role, process.rank, process.worker)
+
+
+def place(frame: PythonFrame) -> str:
+    file = frame.file.replace("\\", "/").rpartition("/")[2]
+    return f"{file}{'' if frame.line is None else f':{frame.line}'} in {frame.function}"
+
+
+def headline(diagnosis: Diagnosis) -> str:
+    """Who failed, and of what."""
+    failure, record = diagnosis.failure, diagnosis.record
+    if failure is None:
+        return "no process failed" if diagnosis.outcome == "pass" else "no process was recorded"
+    process = failure.process
+    subject = name(failure.role, process.rank, failure.worker)
+    details = [] if failure.raised_in_worker or process.pid is None else [f"pid {process.pid}"]
+    if failure.role == "child" and process.command and not process.forked:
+        details.insert(0, process.command[0].rpartition("/")[2])
+    if details:
+        subject += f" ({', '.join(details)})"
+    if failure.kind == "hang" and record.stop:
+        after = (
+            "" if record.stop.time is None else f", and was stopped after {record.stop.time:.0f} s"
+        )
+        return f"{subject} {_STOPS[record.stop.reason]}{after}"
+    if failure.error:
+        return f"{subject} raised {failure.error.summary}"
+    if process.death is None:
+        return f"{subject} exited {process.exit_code}"
+    if failure.kind == "fault":
+        why = _fault(failure, process.death)
+        return f"{subject} died of {process.death.name}{f': {why}' if why else ''}"
+    return f"{subject} was killed by {process.death.name}{_origin(process, process.death, record)}"
+
+
+def _fault(failure: Failure, death: Signal) -> str | None:
+    native = failure.native
+    if is_overflow(failure) or (death.address is None and native.cycle and native.depth >= DEEP):
+        depth = f", {native.depth:,} frames deep" if native.depth else ""
+        return f"a stack overflow{depth}"
+    if death.sender is not None and death.sender != failure.process.pid:
+        return f"sent by pid {death.sender}"
+    if any("std::terminate" in (frame.function or "") for frame in native.top):
+        return "std::terminate was called"
+    if death.code in _CODES or death.address is None or death.name not in ("SIGSEGV", "SIGBUS"):
+        return _CODES.get(death.code or "")
+    if native.top and native.top[0].address == death.address:
+        return f"a jump to {death.address:#x}, where there is no code"
+    if death.mapping is None:
+        kind = "a null pointer" if death.address < _NULL_PAGE else "an access to unmapped memory"
+        return f"{kind} ({death.address:#x})"
+    within = f" in {death.mapping.path}" if death.mapping.path else ""
+    if death.code == "SEGV_ACCERR" and death.mapping.permissions.startswith("r-"):
+        return f"a write to read-only memory{within}"
+    return f"an access to {death.address:#x}{within}, mapped {death.mapping.permissions}"
+
+
+def _origin(process: Process, death: Signal, record: Record) -> str:
+    if death.sender is None:
+        return ", whose sender the kernel does not name" if death.name == "SIGKILL" else ""
+    if death.sender == process.pid:
+        return ", which it sent itself"
+    inside = [other for other in record.processes if other.pid == death.sender]
+    return f" from {who(inside[0])}" if inside else f" from pid {death.sender}, outside the job"
+
+
+def aftermath(item: Collateral, record: Record) -> str:
+    process = item.process
+    signal = process.death.name if process.death else "a signal"
+    match item.fate:
+        case "ended" if item.by:
+            return f"{who(process)} was ended by {who(item.by)} with {signal}"
+        case "died":
+            return f"{who(process)} died of {signal}"
+        case "lost peer":
+            return f"{who(process)} lost its peer"
+        case "exited":
+            return f"{who(process)} exited {process.exit_code}"
+    thread = hangs.main_thread(process)
+    own = [f for f in (thread.python.frames if thread else ()) if frames.is_users(f, record)]
+    verb = "hung" if item.fate == "hung" else "was waiting"
+    return f"{who(process)} {verb}{f' at {place(own[0])}' if own else ''}"
+
+
+def target_line(target: Target, simulated: bool) -> str:
+    cuda = f"CUDA {target.cuda}" if target.cuda else "no CUDA"
+    if simulated:
+        cuda += " (simulated, not a GPU)"
+    elif target.gpus:
+        cuda += f" on {len(target.gpus)} × {target.gpus[0]}"
+    lightning = f"Lightning {target.lightning}" if target.lightning else "no Lightning"
+    return f"torch {target.torch}, {cuda}, {lightning}, Python {target.python}"

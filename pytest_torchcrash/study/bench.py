@@ -1,0 +1,122 @@
+"""A target that is ready to run scripts: what it has, and which scripts it cannot run."""
+
+import os
+import subprocess
+import time
+from typing import Literal, NamedTuple
+
+import msgspec
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from pytest_torchcrash import simcuda
+from pytest_torchcrash.capture import target as targets
+from pytest_torchcrash.catalog.expectations import satisfies
+from pytest_torchcrash.catalog.scripts import Script
+from pytest_torchcrash.catalog.tables import several
+from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.record.model import Target
+
+Cuda = Literal["auto", "require", "simulate"]
+
+
+class Bench(msgspec.Struct, frozen=True):
+    """`start_up` is how many seconds the target took to import torch and answer."""
+
+    python: str
+    cuda: Cuda
+    target: Target
+    cuda_error: str | None
+    start_up: float
+
+    @property
+    def simulates(self) -> bool:
+        return self.cuda == "simulate"
+
+
+class Obstacle(NamedTuple):
+    """Why a script cannot run. It is skipped, unless the obstacle `fails` it."""
+
+    reason: str
+    fails: bool = False
+
+
+def prepare(python: str, cuda: Cuda) -> Bench:
+    """Ask the interpreter at the absolute path `python` what it has. Nothing is cached."""
+    variables = simcuda.variables() if cuda == "simulate" else {}
+    began = time.monotonic()
+    target, torch_error, cuda_error = targets.ask(python, variables, import_torch=True)
+    if not target.torch:
+        raise TorchcrashError(
+            f"{python} cannot import torch ({torch_error}). Install torch there, or name another"
+            " interpreter with --torchcrash-python=PATH."
+        )
+    if cuda == "simulate":
+        require_cuda_build(target)
+        if target.gpus != (simcuda.DEVICE_NAME,):
+            raise TorchcrashError(
+                f"torch {target.torch} does not run on the simulated CUDA runtime"
+                f" ({cuda_error or 'it found other devices'}). That needs a build that links the"
+                " CUDA 12 or 13 runtime dynamically, as the wheels since 2.1 do."
+            )
+        target = msgspec.structs.replace(target, gpus=())
+    return Bench(python, cuda, target, cuda_error, time.monotonic() - began)
+
+
+def require_cuda_build(target: Target) -> None:
+    if not target.cuda:
+        has = f"torch {target.torch}, a build without CUDA" if target.torch else "no torch"
+        raise TorchcrashError(
+            f"Simulating CUDA needs a CUDA build of torch, and {target.executable} has {has}."
+        )
+
+
+def obstacle(script: Script, bench: Bench) -> Obstacle | None:
+    settings, target = script.settings, bench.target
+    if not satisfies(target.python, script.requires_python):
+        return Obstacle(f"needs Python {script.requires_python}, and the target is {target.python}")
+    for requirement in script.dependencies:
+        if unmet := _unmet(requirement, target):
+            return Obstacle(unmet)
+    needs = several(settings.needs)
+    if settings.gpus and bench.simulates and "kernels" in needs:
+        return Obstacle("needs real kernels, which the simulated CUDA runtime does not run")
+    if settings.gpus > len(target.gpus) and not bench.simulates:
+        return _too_few_gpus(settings.gpus, bench)
+    if "compiler" in needs and not simcuda.compiler():
+        return Obstacle("needs a C compiler, and none was found")
+    if "mount-namespace" in needs and not _can_unshare():
+        return Obstacle("needs a mount namespace, and `unshare -Urm` cannot make one")
+    return None
+
+
+def _unmet(requirement: Requirement, target: Target) -> str | None:
+    python = target.python or ""
+    markers = {"python_full_version": python, "python_version": ".".join(python.split(".")[:2])}
+    if requirement.marker and not requirement.marker.evaluate(markers):
+        return None
+    name = canonicalize_name(requirement.name)
+    version = target.torch if name == "torch" else target.packages.get(name)
+    if version is None:
+        return f"needs {requirement.name}, which the target does not have"
+    if requirement.specifier and not satisfies(version, requirement.specifier):
+        return f"needs {requirement.name}{requirement.specifier}, and the target has {version}"
+    return None
+
+
+def _too_few_gpus(wanted: int, bench: Bench) -> Obstacle:
+    target, required = bench.target, bench.cuda == "require"
+    need = f"needs {wanted} GPU{'s' * (wanted > 1)}"
+    if not target.cuda:
+        return Obstacle(f"{need}, and this torch is built without CUDA", required)
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")
+    if not target.gpus and not hidden and simcuda.has_real_devices():
+        return Obstacle(f"{need}; torch cannot use this machine's: {bench.cuda_error}", fails=True)
+    return Obstacle(f"{need}, and torch sees {len(target.gpus) or 'none'}", required)
+
+
+def _can_unshare() -> bool:
+    try:
+        return not subprocess.run(["unshare", "-Urm", "true"], capture_output=True).returncode
+    except OSError:
+        return False

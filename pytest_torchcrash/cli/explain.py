@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from pytest_torchcrash.diagnosis import diagnose
-from pytest_torchcrash.record import store
 from pytest_torchcrash.report import summary_json, terminal
+from pytest_torchcrash.study import inputs
 
 
 @click.command()
@@ -18,8 +18,7 @@ def explain(path: Path, as_json: bool) -> None:
     PATH is a record.json, or a folder with records in it. Of several records, each failure is
     shown, and --json describes the latest.
     """
-    diagnoses = [(diagnose(store.load(file)), file) for file in store.find(path)]
-    diagnoses.sort(key=lambda pair: pair[0].record.began or "")
+    diagnoses = [(diagnose(record), file) for record, file in inputs.load(path)]
     shown = [pair for pair in diagnoses if pair[0].outcome != "pass"] or diagnoses[-1:]
     if as_json:
         click.echo(summary_json.render(shown[-1][0]))

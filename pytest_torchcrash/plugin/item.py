@@ -43,10 +43,12 @@ class ScriptItem(pytest.Item):
         super().__init__(**arguments)
         self.add_marker("torchcrash")
         self._script, self._label, self._selection = script, label, selection
-        self._id = str(self.nodeid).rpartition("::")[0]
+        self._script_id = str(self.nodeid).rpartition("::")[0]
         bundled = selection[0] == "-k"
         if not bundled and not script.is_relative_to(self.config.rootpath):
-            self._id = script.as_posix()  # outside the project, where pytest's ids are ambiguous
+            self._script_id = (
+                script.as_posix()
+            )  # outside the project, where pytest's ids are ambiguous
         self.deadline: float | None = None
         self.result: Result | None = None
 
@@ -55,7 +57,7 @@ class ScriptItem(pytest.Item):
         self.user_properties[:] = [
             pair for pair in self.user_properties if not pair[0].startswith(_PROPERTY)
         ]
-        self.result = Result(self._id, self._label, "failed")
+        self.result = Result(self._script_id, self._label, "failed")
         try:
             self._check(self.config.stash[SETTING], self.result)
         except TorchcrashError as error:
@@ -66,7 +68,7 @@ class ScriptItem(pytest.Item):
         script, mode = scripts.load(self._script), modes.of_script(self._script)
         if obstacle := bench.obstacle(script, target):
             if obstacle.fails:
-                self._fail(result, obstacle.reason, f"{self._id} {obstacle.reason}.")
+                self._fail(result, obstacle.reason, f"{self._script_id} {obstacle.reason}.")
             self.result = replace(result, status="skipped", reason=obstacle.reason)
             pytest.skip(obstacle.reason)
         folder = self._folder(options)
@@ -80,7 +82,7 @@ class ScriptItem(pytest.Item):
             return
         here = self.config.invocation_params.dir
         rerun = options.rerun(self._label, self._selection, here)
-        account = suite.mismatch(self._id, judged, shown(options.out / folder, here), rerun)
+        account = suite.mismatch(self._script_id, judged, shown(options.out / folder, here), rerun)
         if not judged.excused:
             self._fail(result, judged.change, account)
         self.result = replace(result, status="unconfirmed", reason=judged.change)
@@ -93,7 +95,7 @@ class ScriptItem(pytest.Item):
 
     def _folder(self, options: Options) -> Path:
         """Where the record goes, beneath the output folder."""
-        folder = Path(self._id).with_suffix("")
+        folder = Path(self._script_id).with_suffix("")
         if folder.is_absolute() or ".." in folder.parts:
             digest = hashlib.sha256(os.fsencode(self._script)).hexdigest()[:8]
             folder = Path(f"{self._script.stem}-{digest}")
@@ -124,4 +126,4 @@ class ScriptItem(pytest.Item):
         return super().repr_failure(excinfo, style)
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self._script, 0, self._id + self.name.removeprefix(self._script.stem)
+        return self._script, 0, self._script_id + self.name.removeprefix(self._script.stem)

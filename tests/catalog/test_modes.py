@@ -1,0 +1,44 @@
+import re
+
+import pytest
+
+from pytest_torchcrash.catalog import modes, scripts
+from pytest_torchcrash.errors import TorchcrashError
+
+from support import write
+
+BUNDLED = modes.scripts_under(modes.bundled_folder())
+ABOUT = 'title = "t"\nsymptom = "s"\ncause = "c"\nfix = "f"\n'
+
+
+def test_every_python_file_in_repros_has_a_valid_header():
+    loaded = [scripts.load(path).path for path in BUNDLED]
+    assert sorted(loaded) == sorted(modes.bundled_folder().rglob("*.py"))
+
+
+@pytest.mark.parametrize("mode", modes.bundled(), ids=lambda mode: mode.id)
+def test_every_repro_expects_a_failure_and_has_a_twin_that_must_pass(mode):
+    expects = {path.stem: scripts.load(path).settings.expect for path in mode.scripts}
+    repros = {name for name in expects if name.startswith("repro")}
+    assert "repro" in repros
+    assert {name.replace("repro", "fixed") for name in repros} == expects.keys() - repros
+    assert {name for name, rows in expects.items() if rows} == repros
+
+
+def test_no_script_stages_its_failure_or_imports_us():
+    staged = re.compile(r"os\.(kill|abort)|raise_signal|string_at|import.*torchcrash")
+    assert [path for path in BUNDLED if staged.search(path.read_text())] == []
+
+
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [
+        ('[[rule]]\nframs = "x"', 'unknown key "frams" in rule[0]. Did you mean "frames"?'),
+        ('[[rule]]\nconfidence = "likely"', "a rule needs at least one condition"),
+        ('[[rule]]\nsignal = "SIGBUS"\nunless = { top = "[" }', 'bad regular expression for "top"'),
+    ],
+)
+def test_a_bad_rule_names_the_file_and_the_cause(tmp_path, rules, message):
+    write(tmp_path / "mode.toml", ABOUT + rules)
+    with pytest.raises(TorchcrashError, match=f"mode.toml: {re.escape(message)}"):
+        modes.load(tmp_path)

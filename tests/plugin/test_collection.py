@@ -1,0 +1,57 @@
+import pytest
+
+from pytest_torchcrash.catalog import modes
+
+from support import ROOT, run_pytest, script, write
+
+BUNDLED = [
+    f"repros/{path.relative_to(modes.bundled_folder())}"
+    for path in modes.scripts_under(modes.bundled_folder())
+]
+
+
+@pytest.fixture
+def project(tmp_path):
+    write(tmp_path / "pytest.ini", "[pytest]\ntestpaths = tests")
+    write(tmp_path / "tests/test_plain.py", "def test_plain(): pass")
+    script(tmp_path / "repros/mine.py", body="raise SystemExit('imported')")
+    return tmp_path
+
+
+def collected(folder, *arguments):
+    done = run_pytest(folder, "--collect-only", "-q", *arguments)
+    return [line.partition("::")[0] for line in done.stdout.splitlines() if "::" in line]
+
+
+def test_without_a_path_the_bundled_suite_and_the_projects_own_are_collected(project):
+    assert collected(project, "--torchcrash") == [*BUNDLED, "repros/mine.py"]
+
+
+def test_with_a_path_only_what_lies_under_it_is_collected(project):
+    assert collected(project, "--torchcrash", "repros", "tests") == ["repros/mine.py"]
+
+
+def test_keywords_and_the_marker_select_scripts(project):
+    chosen = collected(project, "--torchcrash", "-m", "torchcrash", "-k", "openmp and hang")
+    assert chosen == [f"repros/fork-after-openmp/{name}_hang.py" for name in ("repro", "fixed")]
+
+
+def test_our_own_checkout_has_each_script_once():
+    assert sorted(collected(ROOT, "--torchcrash", "-p", "no:cacheprovider")) == sorted(BUNDLED)
+
+
+def test_switched_off_it_collects_nothing_and_loads_nothing(project):
+    source = """
+        import sys
+        def test_light():
+            loaded = {name for name in sys.modules if name.startswith("pytest_torchcrash")}
+            assert loaded == {"pytest_torchcrash", "pytest_torchcrash.plugin"}
+    """
+    write(project / "tests/test_light.py", source)
+    assert "2 passed" in run_pytest(project, ".").stdout
+
+
+def test_a_repro_given_to_plain_pytest_is_not_imported(project):
+    done = run_pytest(project, "repros/mine.py")
+    assert "is a repro script. Run it with --torchcrash." in done.stderr
+    assert "imported" not in done.stdout + done.stderr

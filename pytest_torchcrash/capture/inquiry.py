@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import glob
 import importlib.metadata
 import importlib.util
 import json
@@ -39,6 +40,15 @@ def _from_version_file() -> dict[str, Any]:
         version = runpy.run_path(os.path.join(os.path.dirname(spec.origin), "version.py"))
         return {"torch": str(version["__version__"]), "cuda": version.get("cuda")}
     return {}
+
+
+def _installer() -> str | None:
+    if glob.glob(os.path.join(glob.escape(sys.prefix), "conda-meta", "pytorch-[0-9]*.json")):
+        return "conda"
+    with contextlib.suppress(Exception):
+        named = importlib.metadata.distribution("torch").read_text("INSTALLER") or ""
+        return "conda" if "conda" in named else "pip"
+    return None
 
 
 def _driver() -> str | None:
@@ -105,6 +115,7 @@ def main() -> None:
         "python": platform.python_version(),
         "lightning": packages.get("pytorch-lightning") or packages.get("lightning"),
         "driver": _driver(),
+        "installer": _installer(),
         "packages": packages,
         **(_from_torch() if "--torch" in sys.argv else _from_version_file()),
     }

@@ -59,6 +59,7 @@ class _Supervisor:
         self._began = datetime.datetime.now(datetime.timezone.utc)
         # As they were given to us: Python may have added a locale to os.environ.
         self._variables = (procfs.variables(os.getpid()) or dict(os.environ)) | job.variables
+        self._script = sources.script(job.command, job.directory or ".")
         self._relay = Relay(Path(job.folder, OUTPUT_FILE), echo=job.attached)
         self._launch = Launch(job, self._variables, self._relay.streams, mask)
         self._relay.close_streams()
@@ -151,6 +152,7 @@ class _Supervisor:
             torchcrash=__version__,
             command=tuple(map(encodable, job.command)),
             directory=encodable(job.directory or procfs.directory(os.getpid())),
+            script=self._script,
             began=self._began.isoformat(timespec="seconds"),
             duration=tree.now(),
             stop=self._stop,

@@ -155,6 +155,7 @@ class Tracer:
             sender=info.sender,
             tid=tid,
             core=procfs.last_core(tid),
+            pinned=procfs.status(tid).get("Cpus_allowed_list", "").isdecimal(),
             stack_pointer=registers.stack_pointer if registers else None,
         )
         return Delivery(arrival, registers)

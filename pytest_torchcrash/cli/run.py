@@ -136,16 +136,17 @@ def _save(record: Record, folder: Path) -> bool:
 def _end_as(record: Record) -> NoReturn:
     import resource
 
+    from pytest_torchcrash.capture import ptrace
+
     root = record.processes[0]
     if record.stop:
         sys.exit(_HANG)
     if root.death is None:
         sys.exit(root.exit_code)
     # Exiting 130 is not dying of SIGINT: a shell's loop would go on.
-    name, _, offset = root.death.name.partition("+")
-    number = signal.Signals[name] + int(offset or 0) if name in signal.Signals.__members__ else 0
+    number = ptrace.signal_number(root.death.name)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if number and number != signal.SIGKILL:
+    with contextlib.suppress(OSError, ValueError):  # SIGKILL, and those that libc keeps
         signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
     os.kill(os.getpid(), number)

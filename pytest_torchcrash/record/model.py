@@ -43,7 +43,8 @@ class Signal(_Data, frozen=True):
 
     `code` is the name of `si_code`. A fault has an `address`, and a `mapping` if that address is
     mapped. A signal that a process sent has its `sender`; the kernel names none for SIGKILL.
-    `core` is the CPU on which the receiving thread, `tid`, last ran.
+    `core` is the CPU on which the receiving thread, `tid`, last ran, and `pinned` says that it
+    was allowed no other.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Signal(_Data, frozen=True):
     sender: int | None = None
     tid: int | None = None
     core: int | None = None
+    pinned: bool = False
     stack_pointer: int | None = None
 
 
@@ -97,7 +99,10 @@ class Stop(_Data, frozen=True):
 
 
 class Target(_Data, frozen=True):
-    """The interpreter under test, and its torch. What was not found is null."""
+    """The interpreter under test, and its torch. What was not found is null.
+
+    `installer` is `conda` or `pip`: whether torch came as a conda package or as a wheel.
+    """
 
     executable: str | None = None
     python: str | None = None
@@ -108,6 +113,7 @@ class Target(_Data, frozen=True):
     nccl: str | None = None
     driver: str | None = None
     openmp: str | None = None
+    installer: str | None = None
     gpus: tuple[str, ...] = ()
     packages: dict[str, str] = {}
 
@@ -126,6 +132,13 @@ class Environment(_Data, frozen=True):
     collect_env: str | None = None
 
 
+class ScriptText(_Data, frozen=True):
+    """The Python file that the command names, as it was when the run began."""
+
+    path: str
+    text: str
+
+
 class Record(_Data, frozen=True):
     """One run of a command. The first of `processes` is the command itself.
 
@@ -137,6 +150,7 @@ class Record(_Data, frozen=True):
     torchcrash: str | None = None
     command: tuple[str, ...] = ()
     directory: str | None = None
+    script: ScriptText | None = None
     began: str | None = None
     duration: float | None = None
     stop: Stop | None = None

@@ -94,12 +94,12 @@ def test_a_thread_unknown_to_python_is_given_the_main_threads_python_stack(tmp_p
 
 def test_another_threads_exit_does_not_erase_a_crash(tmp_path):
     source = """
-        import ctypes, os, threading
+        import ctypes, os, threading, time
         thread = threading.Thread(target=ctypes.CDLL(None).strlen, args=(None,))
         thread.start()
-        while open(f"/proc/self/task/{thread.native_id}/wchan").read() != "ptrace_stop":
+        while "tracing stop" not in open(f"/proc/self/task/{thread.native_id}/status").read():
             pass
-        import time; time.sleep(0.02)
+        time.sleep(0.02)
         os._exit(0)
     """
     assert capture(tmp_path, source).processes[0].death.name == "SIGSEGV"

@@ -29,6 +29,7 @@ from pytest_torchcrash.record.model import FORMAT_VERSION, Record, Stop
 from pytest_torchcrash.record.store import OUTPUT_FILE
 
 _AWAITED = {signal.SIGCHLD} | REQUESTS
+_ENDING = REQUESTS - {signal.SIGUSR1, signal.SIGUSR2}
 _BRIEFLY = 0.02
 # How long to follow what outlives the command. A rank may still crash on its way out.
 _RANK_GRACE, _OTHER_GRACE = 10.0, 0.5
@@ -36,10 +37,14 @@ _CLEAN_UP_SECONDS, _KILL_SECONDS = 1.0, 5.0
 
 
 class Run(NamedTuple):
-    """A record that is not saved yet, and the interpreter that ran torch, if one was seen."""
+    """A record that is not saved yet, and the interpreter that ran torch, if one was seen.
+
+    `request` is the signal, if any, by which the user or a scheduler asked the run to end.
+    """
 
     record: Record
     interpreter: str | None
+    request: int | None
 
 
 def supervise(job: Job) -> Run:
@@ -69,6 +74,7 @@ class _Supervisor:
         self._watch = Watch(job.limits, self._tree)
         self._stop: Stop | None = None
         self._cancelled = False
+        self._request: int | None = None
 
     def run(self) -> Run:
         self._follow_while(self._may_go_on)
@@ -85,7 +91,7 @@ class _Supervisor:
         output = self._relay.finish()
         self._launch.check()
         record = replace(record, output=output.text, notes=(*record.notes, *output.notes))
-        return Run(record, self._interpreter())
+        return Run(record, self._interpreter(), self._request)
 
     def _follow_while(self, condition: Callable[[], bool]) -> None:
         while True:
@@ -99,10 +105,15 @@ class _Supervisor:
                 _AWAITED, 0 if more else _BRIEFLY if hurried else SAMPLE_SECONDS
             )
             if info and info.si_signo in REQUESTS:
+                if info.si_signo in _ENDING and info.si_pid not in self._pids():
+                    self._request = info.si_signo
                 if self._job.attached and self._tree.root.ended is None:
                     self._forwarder.received(info)
                 else:
                     self._cancelled = True
+
+    def _pids(self) -> set[int]:
+        return {node.pid for node in self._tree.nodes}
 
     def _may_go_on(self) -> bool:
         if self._tree.root.ended is not None or self._cancelled:

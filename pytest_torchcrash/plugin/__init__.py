@@ -10,6 +10,8 @@ _CUDA_HELP = (
 )
 _OUT_HELP = "where records and results.json go (default: torchcrash-results)"
 _PYTHON_HELP = "the interpreter under test; repeat for several (default: the one running pytest)"
+_BASELINE_HELP = "judge each script against this earlier results.json, and not against its header"
+_REPEAT_HELP = "run each script N times, and report how often it fails"
 _SWITCH_HELP = (
     "run repro scripts and nothing else: those under the paths given or, with no path, the bundled"
     " suite and the project's own"
@@ -22,6 +24,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--torchcrash-out", metavar="DIR", help=_OUT_HELP)
     group.addoption("--torchcrash-cuda", choices=("auto", "require", "simulate"), help=_CUDA_HELP)
     group.addoption("--torchcrash-python", metavar="PATH", action="append", help=_PYTHON_HELP)
+    group.addoption("--torchcrash-baseline", metavar="PATH", help=_BASELINE_HELP)
+    group.addoption("--torchcrash-repeat", metavar="N", help=_REPEAT_HELP)
+    parser.addini("torchcrash_baseline", _BASELINE_HELP)
+    parser.addini("torchcrash_repeat", _REPEAT_HELP)
     parser.addini("torchcrash", _SWITCH_HELP, type="bool", default=False)
     parser.addini("torchcrash_out", _OUT_HELP)
     parser.addini("torchcrash_cuda", _CUDA_HELP)
@@ -38,13 +44,21 @@ def pytest_configure(config: pytest.Config) -> None:
         from pytest_torchcrash.plugin.suite import install
 
         install(config)
+    for argument in config.getoption("file_or_dir") or ():
+        _check_named_file(config.invocation_params.dir, argument.partition("::")[0], switched_on)
 
 
-def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> None:
-    # Pytest imports any file that it is given, and a repro would take it down.
-    named = file_path.suffix == ".py" and parent.session.isinitpath(file_path)
-    if named and not parent.config.pluginmanager.has_plugin("torchcrash-suite"):
-        from pytest_torchcrash.catalog.scripts import is_script
+def _check_named_file(here: Path, name: str, switched_on: bool) -> None:
+    """Pytest imports any file that it is given, and a repro would take it down."""
+    path = here / name
+    try:
+        if not path.is_file() or not (switched_on or b"tool.torchcrash" in path.read_bytes()):
+            return
+    except OSError:
+        return  # pytest will say so
+    from pytest_torchcrash.catalog.scripts import is_script
 
-        if is_script(file_path):
-            raise pytest.UsageError(f"{file_path} is a repro script. Run it with --torchcrash.")
+    if is_script(path) and not switched_on:
+        raise pytest.UsageError(f"{name} is a repro script. Run it with --torchcrash.")
+    if switched_on and not is_script(path):
+        raise pytest.UsageError(f"{name} has no [tool.torchcrash] table in its header.")

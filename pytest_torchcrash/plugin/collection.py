@@ -66,8 +66,6 @@ class Collection:
         yield
         if scripts.is_script(file_path):
             return [ScriptFile.from_parent(parent, path=file_path, options=self._options)]
-        if parent.session.isinitpath(file_path):
-            raise pytest.UsageError(f"{file_path} has no [tool.torchcrash] table in its header.")
         return []
 
     @pytest.hookimpl(wrapper=True)

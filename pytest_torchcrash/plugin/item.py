@@ -4,19 +4,19 @@ import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import pytest
 from msgspec.structs import replace
 
-from pytest_torchcrash.catalog import modes, scripts
-from pytest_torchcrash.diagnosis import Diagnosis, diagnose
+from pytest_torchcrash.diagnosis import Diagnosis
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.plugin.options import Options, shown
 from pytest_torchcrash.report import suite, terminal, text
-from pytest_torchcrash.study import bench, trial, verdict
 from pytest_torchcrash.study.bench import Bench
-from pytest_torchcrash.study.results import Result
+from pytest_torchcrash.study.check import Plan, check
+from pytest_torchcrash.study.results import Result, Results
+from pytest_torchcrash.study.verdict import Verdict
 
 _PROPERTY = "torchcrash_"
 
@@ -27,6 +27,7 @@ class Setting:
 
     options: Options
     benches: dict[str, Bench]
+    baseline: Results | None
 
 
 SETTING = pytest.StashKey[Setting]()
@@ -57,41 +58,41 @@ class ScriptItem(pytest.Item):
         self.user_properties[:] = [
             pair for pair in self.user_properties if not pair[0].startswith(_PROPERTY)
         ]
-        self.result = Result(self._script_id, self._label, "failed")
+        setting = self.config.stash[SETTING]
+        options, blank = setting.options, Result(self._script_id, self._label, "failed")
+        plan = Plan(
+            setting.benches[self._label],
+            options.out,
+            options.repeat,
+            setting.baseline,
+            self.deadline,
+        )
         try:
-            self._check(self.config.stash[SETTING], self.result)
+            self.result, verdict = check(self._script, blank, self._folder(options), plan)
         except TorchcrashError as error:
-            self._fail(self.result, str(error).removeprefix(f"{self._script}: "), str(error))
+            self.result = replace(blank, reason=str(error).removeprefix(f"{self._script}: "))
+            raise Mismatch(text.inert(str(error))) from None
+        if verdict:
+            self._conclude(self.result, verdict, options)
+        elif self.result.status == "skipped":
+            pytest.skip(self.result.reason or "")
+        else:
+            raise Mismatch(suite.not_run(self.result, self._rerun(options)))
 
-    def _check(self, setting: Setting, result: Result) -> None:
-        options, target = setting.options, setting.benches[self._label]
-        script, mode = scripts.load(self._script), modes.of_script(self._script)
-        if obstacle := bench.obstacle(script, target):
-            if obstacle.fails:
-                self._fail(result, obstacle.reason, f"{self._script_id} {obstacle.reason}.")
-            self.result = replace(result, status="skipped", reason=obstacle.reason)
-            pytest.skip(obstacle.reason)
-        folder = self._folder(options)
-        record = trial.run(script, target, options.out / folder, self.deadline)
-        diagnosis = diagnose(record, modes.with_own(mode))
-        result = replace(result.with_diagnosis(diagnosis), record=folder.as_posix())
-        self._publish(diagnosis, options.out / folder)
-        judged = verdict.judge(script.settings.expectation(target.target), diagnosis, mode)
-        if judged.as_expected:
-            self.result = replace(result, status="passed")
+    def _conclude(self, result: Result, verdict: Verdict, options: Options) -> None:
+        folder = options.out / (result.record or "")
+        self._publish(result, verdict.diagnosis, folder)
+        if result.status == "passed":
             return
         here = self.config.invocation_params.dir
-        rerun = options.rerun(self._label, self._selection, here)
-        account = suite.mismatch(self._script_id, judged, shown(options.out / folder, here), rerun)
-        if not judged.excused:
-            self._fail(result, judged.change, account)
-        self.result = replace(result, status="unconfirmed", reason=judged.change)
+        account = suite.mismatch(result, verdict, shown(folder, here), self._rerun(options))
+        if result.status == "failed":
+            raise Mismatch(account)
         self.add_report_section("call", "torchcrash", account)
-        pytest.xfail(f"{judged.change}, but no GPU has confirmed the expectation")
+        pytest.xfail(f"{verdict.change}, but no GPU has confirmed the expectation")
 
-    def _fail(self, result: Result, reason: str, account: str) -> NoReturn:
-        self.result = replace(result, reason=reason)
-        raise Mismatch(text.inert(account)) from None
+    def _rerun(self, options: Options) -> str:
+        return options.rerun(self._label, self._selection, self.config.invocation_params.dir)
 
     def _folder(self, options: Options) -> Path:
         """Where the record goes, beneath the output folder."""
@@ -101,7 +102,7 @@ class ScriptItem(pytest.Item):
             folder = Path(f"{self._script.stem}-{digest}")
         return self._label / folder if len(options.pythons) > 1 else folder
 
-    def _publish(self, diagnosis: Diagnosis, folder: Path) -> None:
+    def _publish(self, result: Result, diagnosis: Diagnosis, folder: Path) -> None:
         """For JUnit XML. Strings only: xdist cannot send anything else."""
         failure, record = diagnosis.failure, diagnosis.record
         properties = {
@@ -112,6 +113,8 @@ class ScriptItem(pytest.Item):
             "signature": diagnosis.signature,
             "backtrace": failure and "\n".join(terminal.backtrace(failure, record)),
             "cuda": record.environment.simulated and "simulated",
+            "change": result.change,
+            "rate": result.rate,
             "record": folder,
         }
         self.user_properties += [

@@ -7,17 +7,20 @@ import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 import pytest
 
 from pytest_torchcrash.capture import target
 from pytest_torchcrash.errors import TorchcrashError, suggestion
+from pytest_torchcrash.study import results
 from pytest_torchcrash.study.bench import Cuda
+from pytest_torchcrash.study.repeats import MAX_RUNS
 
 DEFAULT_TARGET = "default"
 _DEFAULT_OUT = "torchcrash-results"
-_PATH_OPTIONS = ("--torchcrash-out", "--torchcrash-python")
+_BESIDE_BASELINE = "new"
+_PATH_OPTIONS = ("--torchcrash-out", "--torchcrash-python", "--torchcrash-baseline")
 _INI_FILES = {
     "pytest.toml": "",
     ".pytest.toml": "",
@@ -36,6 +39,8 @@ class Options:
     out: Path
     cuda: Cuda
     pythons: dict[str, str]
+    baseline: Path | None
+    repeat: int
 
     def rerun(self, label: str, selection: list[str], here: Path) -> str:
         """The command that runs `selection` on one target, from the folder `here`."""
@@ -46,6 +51,10 @@ class Options:
             words.append(f"--torchcrash-python={self.pythons[label]}")
         if self.out != here / _DEFAULT_OUT:
             words.append(f"--torchcrash-out={shown(self.out, here)}")
+        if self.baseline:
+            words.append(f"--torchcrash-baseline={shown(self.baseline, here)}")
+        if self.repeat > 1:
+            words.append(f"--torchcrash-repeat={self.repeat}")
         return shlex.join([*_pytest_command(here), *words, *selection])
 
 
@@ -67,13 +76,14 @@ def read(config: pytest.Config) -> Options:
     # A path is relative to where it was written.
     here = config.invocation_params.dir
     ini_folder = config.inipath.parent if config.inipath else here
-    try:
-        ini = {key: config.getini(f"torchcrash_{key}") for key in ("out", "cuda", "python")}
-    except (TypeError, ValueError) as error:
-        raise TorchcrashError(str(error)) from None
-    out = here / os.path.expanduser(config.getoption("torchcrash_out") or _DEFAULT_OUT)
-    if ini["out"] and not config.getoption("torchcrash_out"):
-        out = ini_folder / os.path.expanduser(ini["out"])
+    ini = {key: _ini(config, f"torchcrash_{key}") for key in ("cuda", "python", "repeat")}
+    out = _path(config, "torchcrash_out") or here / _DEFAULT_OUT
+    baseline = _path(config, "torchcrash_baseline")
+    if baseline and results.locate(baseline).resolve() == (out / results.RESULTS_FILE).resolve():
+        out /= _BESIDE_BASELINE  # its records stay whole too
+    repeat = str(config.getoption("torchcrash_repeat") or ini["repeat"] or 1)
+    if not (repeat.isdecimal() and len(repeat) < 9 and 1 <= int(repeat) <= MAX_RUNS):
+        raise TorchcrashError(f'The repeat is "{repeat}". Give a number from 1 to {MAX_RUNS:,}.')
     cuda = config.getoption("torchcrash_cuda") or ini["cuda"] or "auto"
     if cuda not in get_args(Cuda):
         hint = suggestion(str(cuda), get_args(Cuda))
@@ -83,7 +93,21 @@ def read(config: pytest.Config) -> Options:
         target.locate(each, here if given else ini_folder) for each in given or ini["python"]
     ]
     labelled = _labelled(pythons) or {DEFAULT_TARGET: sys.executable}
-    return Options(Path(os.path.abspath(out)), cast(Cuda, cuda), labelled)
+    return Options(out, cast(Cuda, cuda), labelled, baseline, int(repeat))
+
+
+def _path(config: pytest.Config, key: str) -> Path | None:
+    base, value = config.invocation_params.dir, config.getoption(key)
+    if not value:
+        base, value = config.inipath.parent if config.inipath else base, _ini(config, key)
+    return Path(os.path.abspath(base / os.path.expanduser(value))) if value else None
+
+
+def _ini(config: pytest.Config, key: str) -> Any:
+    try:
+        return config.getini(key)
+    except (TypeError, ValueError) as error:
+        raise TorchcrashError(str(error)) from None
 
 
 def _labelled(pythons: list[str]) -> dict[str, str]:

@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,12 +16,13 @@ from pytest_torchcrash.plugin import options as option_reader
 from pytest_torchcrash.plugin.collection import Collection
 from pytest_torchcrash.plugin.item import SETTING, ScriptItem, Setting
 from pytest_torchcrash.plugin.options import Options, shown
-from pytest_torchcrash.report import suite, text
-from pytest_torchcrash.study import bench, enrich, results
+from pytest_torchcrash.report import comparison, summary, text
+from pytest_torchcrash.study import bench, changes, enrich, results
 from pytest_torchcrash.study.bench import Bench
-from pytest_torchcrash.study.results import Result
+from pytest_torchcrash.study.results import Result, Results
 
 _BENCHES = "torchcrash_benches"
+_BASELINE = "torchcrash_baseline"
 _RESULT = "torchcrash_result"
 # How much of pytest-timeout's limit to keep back for taking stacks and ending the tree.
 _RESERVE_SHARE, _MAX_RESERVE = 0.25, 10.0
@@ -40,11 +42,22 @@ def install(config: pytest.Config) -> None:
     config.pluginmanager.register(Suite(config, options), "torchcrash-suite")
 
 
+def _baseline(path: Path, labels: Iterable[str]) -> Results:
+    baseline = results.load(path)
+    try:
+        for label in labels:
+            changes.counterpart(label, baseline.targets)
+    except TorchcrashError as error:
+        raise TorchcrashError(f"{path}: {error}") from None
+    return baseline
+
+
 class Suite:
     def __init__(self, config: pytest.Config, options: Options) -> None:
         self._config, self._options = config, options
         self._is_worker = hasattr(config, "workerinput")
         self._benches: dict[str, Bench] = {}
+        self._baseline: Results | None = None
         self._results: dict[str, Result] = {}
         self._complaints: list[str] = []
 
@@ -53,19 +66,23 @@ class Suite:
         config, options = self._config, self._options
         config.pluginmanager.register(Collection(config, options), "torchcrash-collection")
         if self._is_worker:
-            sent = getattr(config, "workerinput")[_BENCHES]  # noqa: B009
-            self._benches = msgspec.json.decode(sent, type=dict[str, Bench])
+            sent = getattr(config, "workerinput")  # noqa: B009
+            self._benches = msgspec.json.decode(sent[_BENCHES], type=dict[str, Bench])
+            self._baseline = msgspec.json.decode(sent[_BASELINE], type=Results | None)
         elif not config.getoption("collectonly"):
             with _as_usage_errors():
                 isolated.require_linux()
+                if options.baseline:
+                    self._baseline = _baseline(options.baseline, options.pythons)
                 files.writable_folder(options.out)
                 for label, python in options.pythons.items():
                     self._benches[label] = bench.prepare(python, options.cuda)
-        config.stash[SETTING] = Setting(options, self._benches)
+        config.stash[SETTING] = Setting(options, self._benches, self._baseline)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[_BENCHES] = msgspec.json.encode(self._benches)
+        node.workerinput[_BASELINE] = msgspec.json.encode(self._baseline)
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
@@ -92,15 +109,18 @@ class Suite:
             result = msgspec.json.decode(sent, type=Result)
             self._results[f"{result.id} {result.target}"] = result
 
+    def _gathered(self) -> Results:
+        targets = {label: each.target for label, each in self._benches.items()}
+        return results.gather(targets, self._results.values())
+
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._is_worker or not self._results:
             return
         if all(result.status == "skipped" for result in self._results.values()):
             self._complaints.append("Every script was skipped, so this run checked nothing.")
             session.exitstatus = session.exitstatus or pytest.ExitCode.NO_TESTS_COLLECTED
-        targets = {label: each.target for label, each in self._benches.items()}
         try:
-            results.save(targets, self._results.values(), self._options.out)
+            results.save(self._gathered(), self._options.out)
         except TorchcrashError as error:
             self._complaints.append(str(error))
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
@@ -109,8 +129,12 @@ class Suite:
         if self._is_worker or not self._results:
             return
         terminalreporter.section("torchcrash")
-        for line in suite.summary(self._benches, list(self._results.values())):
-            terminalreporter.line(line, red=line.lstrip().startswith("FAILED"))
+        gathered = self._gathered()
+        lines = summary.lines(gathered, self._options.cuda == "simulate")
+        if self._baseline:
+            lines += [*comparison.of_suite(self._baseline, gathered), ""]
+        for line in lines:
+            terminalreporter.line(line, red="FAILED" in line)
         out = shown(self._options.out, self._config.invocation_params.dir)
         terminalreporter.line(text.one_line(f"Records and {results.RESULTS_FILE} are in {out}"))
         for complaint in self._complaints:

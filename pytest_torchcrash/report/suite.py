@@ -1,22 +1,20 @@
-"""A suite run as plain text: a mismatch, and the summary."""
+"""A script that did not do as it should, as plain text."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pytest_torchcrash.report import phrases, terminal, text
-from pytest_torchcrash.study.bench import Bench
+from pytest_torchcrash.report import tally, terminal, text
 from pytest_torchcrash.study.results import Result
 from pytest_torchcrash.study.verdict import Verdict
 
 _OUTPUT_LINES = 15
 _MAX_CELL = 60
-_STATUS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped", "unconfirmed": "unconfirmed"}
 
 
-def mismatch(script_id: str, verdict: Verdict, folder: Path, rerun: str) -> str:
+def mismatch(result: Result, verdict: Verdict, folder: Path, rerun: str) -> str:
     record = verdict.diagnosis.record
     simulated = " (simulated CUDA)" if record.environment.simulated else ""
-    rows = [("", "expected", "actual", "")] + [
+    remark = f" ({result.reason})" if verdict.against == "baseline" and result.reason else ""
+    rows = [("", verdict.against, "actual", "")] + [
         (
             key,
             text.one_line(expected, _MAX_CELL),
@@ -25,35 +23,20 @@ def mismatch(script_id: str, verdict: Verdict, folder: Path, rerun: str) -> str:
         )
         for key, expected, actual, holds in verdict.checks
     ]
-    lines = [f"{text.one_line(script_id)} {verdict.change}{simulated}", ""]
+    lines = [f"The script {verdict.change}{remark}{simulated}", ""]
     lines += [f"  {line}" for line in text.table(rows)]
+    if result.rate:
+        lines += ["", *tally.lines(result)]
     lines += ["", terminal.render(verdict.diagnosis, folder), ""]
     if output := text.last_lines(record.output, _OUTPUT_LINES):
         lines += ["The output ends:", *(f"  | {line}".rstrip() for line in output), ""]
-    return "\n".join([*lines, "Rerun this script:", f"  {text.inert(rerun)}"])
+    return _with_rerun(lines, rerun)
 
 
-def summary(benches: Mapping[str, Bench], results: Sequence[Result]) -> list[str]:
-    """For each target, a line that names it and a table of what each script did."""
-    lines = []
-    for label, bench in benches.items():
-        own = sorted((each for each in results if each.target == label), key=_reading_order)
-        name = f"{label}: " if len(benches) > 1 else ""
-        lines.append(text.one_line(name + phrases.target_line(bench.target, bench.simulates)))
-        rows = [(_STATUS[each.status], text.one_line(each.id), _what(each)) for each in own]
-        lines += [*(f"  {line}" for line in text.table(rows)), ""]
-    return lines
+def not_run(result: Result, rerun: str) -> str:
+    lost = "ran in the baseline, and is no longer run: it " * (result.change == "no longer run")
+    return _with_rerun([f"The script {lost}{result.reason}.", ""], rerun)
 
 
-def _reading_order(result: Result) -> tuple[str, bool, str]:
-    folder, _, name = result.id.rpartition("/")
-    return folder, name.startswith("fixed"), name
-
-
-def _what(result: Result) -> str:
-    reason = text.one_line(result.reason or "", 100)
-    if result.outcome is None:
-        return reason
-    words = [result.outcome, result.signal, result.role and f"in {result.role}"]
-    words += ["(simulated)" if result.simulated else None, reason and f"<- {reason}"]
-    return " ".join(filter(None, words))
+def _with_rerun(lines: list[str], rerun: str) -> str:
+    return text.inert("\n".join([*lines, "Rerun this script:", f"  {rerun}"]))

@@ -5,32 +5,39 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from pytest_torchcrash import simcuda
 from pytest_torchcrash.capture import target as targets
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.record import store
-from pytest_torchcrash.record.model import Record
+from pytest_torchcrash.record.model import Target
 
 
-def with_target(
-    record: Record, python: str, variables: Mapping[str, str], import_torch: bool
-) -> Record:
+def add_target(
+    python: str, variables: Mapping[str, str], folders: Iterable[Path], import_torch: bool
+) -> Target | None:
+    """Ask the interpreter once, and put its answer into the record in each folder."""
     try:
         target = targets.ask(python, variables, import_torch).target
     except TorchcrashError as error:
-        return replace(record, notes=(*record.notes, f"Versions are missing: {error}"))
-    if record.environment.simulated:
-        target = replace(target, gpus=())
-    return replace(record, environment=replace(record.environment, target=target))
+        _amend(folders, [f"Versions are missing: {error}"])
+        return None
+    real = tuple(name for name in target.gpus if name != simcuda.DEVICE_NAME)
+    _amend(folders, [], target=replace(target, gpus=real))
+    return target
 
 
 def add_collect_env(python: str, folders: Iterable[Path]) -> None:
     """Run collect_env once, and put its text into the record in each folder."""
-    text, notes = None, []
     try:
         text = targets.collect_env(python, {})
     except TorchcrashError as error:
-        notes.append(str(error))
+        _amend(folders, [str(error)])
+    else:
+        _amend(folders, [], collect_env=text)
+
+
+def _amend(folders: Iterable[Path], notes: list[str], **facts: object) -> None:
     for folder in folders:
         record = store.load(folder)
-        environment = replace(record.environment, collect_env=text)
+        environment = replace(record.environment, **facts)
         store.save(replace(record, environment=environment, notes=(*record.notes, *notes)), folder)

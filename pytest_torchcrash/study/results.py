@@ -103,12 +103,16 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def save(targets: dict[str, Target], results: Iterable[Result], folder: Path) -> None:
+def gather(targets: dict[str, Target], results: Iterable[Result]) -> Results:
     ordered = sorted(results, key=lambda result: (result.id, result.target))
     # The file is for committing, and where an interpreter lies differs from machine to machine.
     portable = {label: replace(target, executable=None) for label, target in targets.items()}
-    encoded = msgspec.json.encode(Results(FORMAT_VERSION, portable, ordered))
-    files.write_atomically(folder / RESULTS_FILE, msgspec.json.format(encoded, indent=1) + b"\n")
+    return Results(FORMAT_VERSION, portable, ordered)
+
+
+def save(results: Results, folder: Path) -> None:
+    encoded = msgspec.json.format(msgspec.json.encode(results), indent=1)
+    files.write_atomically(folder / RESULTS_FILE, encoded + b"\n")
 
 
 def locate(path: Path) -> Path:

@@ -1,5 +1,6 @@
 """One run of one script, in a fresh interpreter and a scratch directory."""
 
+import contextlib
 import socket
 import tempfile
 from pathlib import Path
@@ -15,14 +16,21 @@ from pytest_torchcrash.study.bench import Bench
 
 DEFAULT_TIMEOUT = 120.0
 IDLE_SECONDS = 4.0
+RUN_PREFIX = "run-"
 _START_UPS = 4  # a script, its launcher and its ranks each import torch, and often Lightning
 
 
-def run(script: Script, bench: Bench, folder: Path, deadline: float | None = None) -> Record:
+def run(
+    script: Script,
+    bench: Bench,
+    folder: Path,
+    deadline: float | None = None,
+    may_hang: bool = False,
+) -> Record:
     """Run `script`, and leave its record in `folder`, in place of an earlier one."""
     settings = script.settings
     simulated = bench.simulates and settings.gpus > 0
-    expects_hang = "hang" in settings.expectation(bench.target).outcomes
+    expects_hang = may_hang or "hang" in settings.expectation(bench.target).outcomes
     limits = Limits(
         timeout=(settings.timeout or DEFAULT_TIMEOUT) + _START_UPS * bench.start_up,
         fair=True,
@@ -42,6 +50,16 @@ def run(script: Script, bench: Bench, folder: Path, deadline: float | None = Non
             environment=Environment(simulated=simulated, target=bench.target),
         )
         return isolated.run(job)
+
+
+def clear(folder: Path) -> None:
+    """Remove a script's earlier records, so that none passes for one of this run."""
+    for run_folder in folder.glob(f"{RUN_PREFIX}[0-9]*/"):
+        _clear(run_folder)
+        with contextlib.suppress(OSError):  # it holds something that is not ours
+            run_folder.rmdir()
+    if folder.is_dir():
+        _clear(folder)
 
 
 def _clear(folder: Path) -> None:

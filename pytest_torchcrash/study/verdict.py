@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pytest_torchcrash.catalog.expectations import Expectation
 from pytest_torchcrash.catalog.modes import Mode
@@ -11,6 +11,7 @@ from pytest_torchcrash.catalog.tables import several
 from pytest_torchcrash.diagnosis import Diagnosis, frames
 from pytest_torchcrash.diagnosis.failure import Failure
 from pytest_torchcrash.record.symbols import shorten
+from pytest_torchcrash.study.changes import Comparison
 
 _VERBS = {"crash": "crashes", "hang": "hangs", "error": "fails with an error"}
 
@@ -24,39 +25,58 @@ class Check(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    expectation: Expectation
+    """`change` is what a mismatch amounts to, to follow the script's name.
+
+    It is `excused` if it is with a guess about real GPUs, and so no reason to fail.
+    """
+
     diagnosis: Diagnosis
     checks: tuple[Check, ...]
+    holds: bool
+    change: str
+    excused: bool = False
+    against: Literal["expected", "baseline"] = "expected"
 
     @property
-    def as_expected(self) -> bool:
-        return all(check.holds for check in self.checks)
-
-    @property
-    def excused(self) -> bool:
-        """Whether a mismatch is with a guess about real GPUs, and so no reason to fail."""
-        environment = self.diagnosis.record.environment
-        on_gpu = bool(environment.target.gpus) and not environment.simulated
-        return self.expectation.unconfirmed and on_gpu
-
-    @property
-    def change(self) -> str:
-        """What a mismatch amounts to, to follow the script's name."""
-        expected, actual = self.expectation.outcomes, self.diagnosis.outcome
-        if _ran_out_of_time(self.diagnosis):
-            return "ran out of time"
-        if actual == "pass":
-            return (
-                "prints something else"
-                if actual in expected
-                else f"no longer {_VERBS[expected[0]]}"
-            )
-        return f"now {_VERBS[actual]}" if expected == ("pass",) else "fails differently"
+    def cut_short(self) -> bool:
+        return _ran_out_of_time(self.diagnosis)
 
 
 def judge(expectation: Expectation, diagnosis: Diagnosis, mode: Mode | None) -> Verdict:
     """`mode` is the one in whose folder the script lies."""
-    return Verdict(expectation, diagnosis, tuple(_checks(expectation, diagnosis, mode)))
+    checks = tuple(_checks(expectation, diagnosis, mode))
+    environment = diagnosis.record.environment
+    on_gpu = bool(environment.target.gpus) and not environment.simulated
+    return Verdict(
+        diagnosis,
+        checks,
+        holds=all(check.holds for check in checks),
+        change=_change(expectation.outcomes, diagnosis),
+        excused=expectation.unconfirmed and on_gpu,
+    )
+
+
+def against_baseline(comparison: Comparison, diagnosis: Diagnosis) -> Verdict:
+    old, new, change, _ = comparison
+    checks = []
+    for key in ("outcome", "signal", "role", "mode") if old and new else ():
+        before, now = (getattr(each, key) or "none" for each in (old, new))
+        checks.append(Check(key, before, now, before == now))
+    how = _change((old.outcome,), diagnosis) if old and old.outcome else "is new"
+    if change == "regressed" and old and old.failures:
+        how = "fails more often"
+    return Verdict(
+        diagnosis, tuple(checks), not comparison.fails, f"{change}: it {how}", against="baseline"
+    )
+
+
+def _change(expected: tuple[str, ...], diagnosis: Diagnosis) -> str:
+    actual = diagnosis.outcome
+    if _ran_out_of_time(diagnosis):
+        return "ran out of time"
+    if actual == "pass":
+        return "prints something else" if actual in expected else f"no longer {_VERBS[expected[0]]}"
+    return f"now {_VERBS[actual]}" if expected == ("pass",) else "fails differently"
 
 
 def _ran_out_of_time(diagnosis: Diagnosis) -> bool:

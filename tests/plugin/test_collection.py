@@ -51,6 +51,13 @@ def test_switched_off_it_collects_nothing_and_loads_nothing(project):
     assert "2 passed" in run_pytest(project, ".").stdout
 
 
+def test_a_file_without_a_header_is_refused_by_name(project):
+    done = run_pytest(project, "--torchcrash", "tests/test_plain.py")
+    assert done.stderr.strip().endswith(
+        "test_plain.py has no [tool.torchcrash] table in its header."
+    )
+
+
 def test_a_repro_given_to_plain_pytest_is_not_imported(project):
     done = run_pytest(project, "repros/mine.py")
     assert "is a repro script. Run it with --torchcrash." in done.stderr

@@ -83,7 +83,7 @@ def test_a_mismatch_says_what_changed_and_which_keys_differ(run, name, change, d
 def test_a_real_repro_that_stops_crashing_and_a_real_twin_that_crashes_go_red(run):
     repro, twin = run.results["own/openmp/repro.py"], run.results["own/openmp/fixed.py"]
     assert (repro["status"], repro["reason"]) == ("failed", "no longer crashes")
-    assert (twin["status"], twin["reason"], twin["mode"]) == ("failed", "now crashes", "openmp")
+    assert (twin["status"], twin["reason"], twin["mode"]) == ("failed", "now crashes", OPENMP.name)
 
 
 def test_a_mismatch_shows_the_stacks_and_ends_with_a_command_that_reruns_it(run):
@@ -115,7 +115,8 @@ def test_junit_has_the_signal_the_signature_and_the_backtrace(run):
     found = {each.get("name"): each.get("value") for each in run.cases["crashes"].iter("property")}
     assert found["torchcrash_signal"] == "SIGSEGV"
     assert found["torchcrash_signature"] == run.results["own/crashes.py"]["signature"]
-    assert "ffi_call" in found["torchcrash_backtrace"]
+    assert "crashes.py:7 in <module>" in found["torchcrash_backtrace"]
+    assert "strlen" in found["torchcrash_backtrace"]
 
 
 def test_collect_env_is_gathered_only_for_failures(run):

@@ -30,4 +30,4 @@ def test_only_an_unconfirmed_row_on_a_real_gpu_is_excused(unconfirmed, gpus, sim
     environment = Environment(simulated=simulated, target=Target(gpus=gpus))
     diagnosis = diagnose(record_of(died(1, "SIGABRT"), environment=environment))
     verdict = judge(Expectation("hang", unconfirmed=unconfirmed), diagnosis, None)
-    assert (verdict.as_expected, verdict.excused) == (False, excused)
+    assert (verdict.holds, verdict.excused) == (False, excused)

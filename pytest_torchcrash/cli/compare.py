@@ -1,0 +1,30 @@
+"""`torchcrash compare`"""
+
+import sys
+from pathlib import Path
+
+import click
+
+from pytest_torchcrash.cli.speech import say
+from pytest_torchcrash.report import comparison
+from pytest_torchcrash.study import pairing
+
+_PATH = click.Path(path_type=Path, readable=False)
+
+
+@click.command()
+@click.argument("old", type=_PATH)
+@click.argument("new", type=_PATH)
+@click.option("--json", "as_json", is_flag=True, help="Print one object with both tables.")
+def compare(old: Path, new: Path, as_json: bool) -> None:
+    """Say what changed between two runs, and what differs in their environments.
+
+    OLD and NEW are each a results.json, a record, a folder of either, or text with the output of
+    collect_env. Exits 1 if a script regressed, changed, or ran before and is skipped now.
+    """
+    pairings = pairing.of_paths(old, new)
+    scripts = [each for paired in pairings for each in paired.scripts.values()]
+    click.echo((comparison.as_json if as_json else comparison.render)(pairings))
+    if as_json and any(each.mixes_simulation for each in scripts):
+        say(comparison.MIXED)
+    sys.exit(any(each.fails for each in scripts))

@@ -1,0 +1,32 @@
+"""Ending as a command did."""
+
+import contextlib
+import os
+import resource
+import signal
+import sys
+from typing import NoReturn
+
+from pytest_torchcrash.capture import ptrace
+from pytest_torchcrash.record.model import Record
+
+_HANG = 124
+
+
+def as_in(record: Record) -> NoReturn:
+    root = record.processes[0]
+    if record.stop:
+        sys.exit(_HANG)
+    if root.death is None:
+        sys.exit(root.exit_code)
+    by_signal(ptrace.signal_number(root.death.name))
+
+
+def by_signal(number: int) -> NoReturn:
+    """Exiting 130 is not dying of SIGINT: a shell's loop would go on."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError, ValueError):  # SIGKILL, and those that libc keeps
+        signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    os.kill(os.getpid(), number)
+    sys.exit(128 + number)

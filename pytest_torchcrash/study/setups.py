@@ -1,0 +1,106 @@
+"""What differs between the environments of two runs, the most relevant first."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from packaging.utils import canonicalize_name
+
+from pytest_torchcrash.record.model import Environment, Target
+
+_SIMULATION = "CUDA runtime"
+_FIRST = (
+    _SIMULATION,
+    "torch",
+    "CUDA",
+    "CUDA toolkit",
+    "ROCm",
+    "cuDNN",
+    "system cuDNN",
+    "NCCL",
+    "driver",
+    "Python",
+    "OpenMP",
+    "installer",
+    "GPUs",
+)
+_NEAR_TORCH = re.compile(r"torch|lightning|triton|numpy|nvidia|cuda|cudnn|nccl|mkl|openmp")
+_SYSTEM = ("OS", "kernel", "libc", "CPU", "system")
+
+
+class Setup(NamedTuple):
+    """Facts by name. A fact that is None is known to be absent, and one left out is not known.
+
+    `packages` is all that were installed if `complete`, and otherwise those that concern torch.
+    """
+
+    facts: Mapping[str, str | None]
+    packages: Mapping[str, str]
+    complete: bool = True
+    variables: Mapping[str, str] | None = None
+
+
+class Difference(NamedTuple):
+    name: str
+    old: str | None
+    new: str | None
+
+
+def of_target(target: Target, simulated: bool | None) -> Setup:
+    facts: dict[str, str | None] = {}
+    if simulated is not None:
+        facts[_SIMULATION] = "simulated" if simulated else "real"
+    if target.python:
+        facts |= {"torch": target.torch, "CUDA": target.cuda, "driver": target.driver}
+    # A run that passed has not asked torch itself, so there these are not known.
+    asked = {"cuDNN": target.cudnn, "NCCL": target.nccl, "GPUs": counted(target.gpus)}
+    facts |= {name: value for name, value in asked.items() if value or target.openmp}
+    known = {"Python": target.python, "OpenMP": target.openmp, "installer": target.installer}
+    return Setup(facts | {name: value for name, value in known.items() if value}, target.packages)
+
+
+def of_environment(environment: Environment) -> Setup:
+    setup = of_target(environment.target, environment.simulated)
+    limits = {
+        f"{name.replace('_', ' ')} limit": "unlimited" if value is None else str(value)
+        for name, value in environment.limits.items()
+        if name != "core_file"  # ours to set
+    }
+    system = {"system": environment.system} if environment.system else {}
+    variables = dict(environment.variables)
+    if environment.simulated:
+        variables.pop("LD_PRELOAD", None)
+    return setup._replace(facts={**setup.facts, **system, **limits}, variables=variables)
+
+
+def counted(gpus: tuple[str, ...]) -> str | None:
+    return ", ".join(f"{gpus.count(name)} × {name}" for name in dict.fromkeys(gpus)) or None
+
+
+def differences(old: Setup, new: Setup) -> list[Difference]:
+    shared = [name for name in old.facts if name in new.facts]
+    first = [name for name in _FIRST if name in shared]
+    rest = sorted(set(shared) - set(first), key=lambda name: (name not in _SYSTEM, name))
+    found = [Difference(name, old.facts[name], new.facts[name]) for name in first]
+    found += _packages(old, new)
+    found += [Difference(name, old.facts[name], new.facts[name]) for name in rest]
+    if old.variables is not None and new.variables is not None:
+        for name in sorted({*old.variables, *new.variables}):
+            found.append(Difference(name, old.variables.get(name), new.variables.get(name)))
+    return [each for each in found if each.old != each.new]
+
+
+def _packages(old: Setup, new: Setup) -> list[Difference]:
+    before, after = (
+        {str(canonicalize_name(name)): version for name, version in each.packages.items()}
+        for each in (old, new)
+    )
+    if not before or not after:
+        return []
+    names = before.keys() | after.keys()
+    if old.complete != new.complete:  # what the shorter list lacks may be installed all the same
+        names = set(after if old.complete else before)
+    return [
+        Difference(name, before.get(name), after.get(name))
+        for name in sorted(names - {"torch"}, key=lambda name: (not _NEAR_TORCH.search(name), name))
+    ]

@@ -24,7 +24,9 @@ _FIRST = (
     "installer",
     "GPUs",
 )
-_NEAR_TORCH = re.compile(r"torch|lightning|triton|numpy|nvidia|cuda|cudnn|nccl|mkl|openmp")
+_NEAR_TORCH = re.compile(r"torch(?!crash)|lightning|triton|numpy|mkl|openmp")
+_CUDA_LIBRARY = re.compile(r"nvidia-|cuda-")
+_CUDA_SUFFIX = re.compile(r"-cu\d+$")  # one library under a new name with each CUDA release
 _SYSTEM = ("OS", "kernel", "libc", "CPU", "system")
 
 
@@ -91,16 +93,23 @@ def differences(old: Setup, new: Setup) -> list[Difference]:
 
 
 def _packages(old: Setup, new: Setup) -> list[Difference]:
-    before, after = (
-        {str(canonicalize_name(name)): version for name, version in each.packages.items()}
-        for each in (old, new)
-    )
+    before, after = _by_name(old.packages), _by_name(new.packages)
     if not before or not after:
         return []
     names = before.keys() | after.keys()
     if old.complete != new.complete:  # what the shorter list lacks may be installed all the same
         names = set(after if old.complete else before)
-    return [
-        Difference(name, before.get(name), after.get(name))
-        for name in sorted(names - {"torch"}, key=lambda name: (not _NEAR_TORCH.search(name), name))
-    ]
+
+    def relevance(name: str) -> tuple[bool, bool, bool, str]:
+        in_both = name in before and name in after
+        return not _NEAR_TORCH.search(name), not _CUDA_LIBRARY.match(name), not in_both, name
+
+    ordered = sorted(names - {"torch"}, key=relevance)
+    return [Difference(name, before.get(name), after.get(name)) for name in ordered]
+
+
+def _by_name(packages: Mapping[str, str]) -> dict[str, str]:
+    versions: dict[str, list[str]] = {}
+    for name, version in sorted(packages.items()):
+        versions.setdefault(_CUDA_SUFFIX.sub("", canonicalize_name(name)), []).append(version)
+    return {name: " and ".join(each) for name, each in versions.items()}

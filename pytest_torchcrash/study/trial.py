@@ -1,6 +1,7 @@
 """One run of one script, in a fresh interpreter and a scratch directory."""
 
 import contextlib
+import os
 import socket
 import tempfile
 from pathlib import Path
@@ -41,6 +42,9 @@ def run(
     _clear(files.writable_folder(folder))
     with tempfile.TemporaryDirectory(prefix="torchcrash-", ignore_cleanup_errors=True) as scratch:
         variables = {"TMPDIR": scratch, "PYTHONUNBUFFERED": "1"}
+        if "SLURM_NTASKS" in os.environ:
+            # Else Lightning takes the script for one of the job's tasks, and starts no ranks.
+            variables["SLURM_JOB_NAME"] = "interactive"
         job = Job(
             command=(bench.python, *_launcher(settings.nproc), str(script.path.absolute())),
             folder=str(folder.absolute()),

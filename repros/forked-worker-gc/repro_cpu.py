@@ -1,11 +1,11 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
-# [[tool.torchcrash.expect]]
-# outcome = ["crash", "hang"]
-# signal = "SIGABRT"
-# role = "worker"
-# frame = "~ProcessGroupGloo"
+# expect = [
+#   { when = { torch = "<2.5" }, outcome = "crash", signal = "SIGABRT", frame = "~ProcessGroup" },
+#   { when = { torch = "==2.5.*" }, outcome = ["crash", "hang"], frame = "~ProcessGroup" },
+#   { outcome = "hang", role = "worker", frame = "~ProcessGroupGloo" },
+# ]
 # ///
 """A forked worker collects a process group, and joins threads that only its parent has."""
 

@@ -2,7 +2,12 @@
 # dependencies = ["torch"]
 # [tool.torchcrash]
 # [[tool.torchcrash.expect]]
+# when = { python = "<=3.13.7" }
 # outcome = "hang"
+# role = "rank"
+# output = "finished its bootstrapping phase"
+# [[tool.torchcrash.expect]]  # python/cpython#118981 made it a broken pipe during 3.13 and 3.14
+# outcome = ["error", "hang"]
 # role = "rank"
 # output = "finished its bootstrapping phase"
 # ///

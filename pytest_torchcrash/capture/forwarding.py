@@ -1,4 +1,4 @@
-"""Passing on the signals that are sent to the supervisor, so that each reaches the job once.
+"""Making the supervisor stand for the job: each signal reaches the job once, and both stop.
 
 A signal to our process group and one to us alone look the same. So we wait a moment, and forward
 it only if the command has not had it too.
@@ -8,23 +8,36 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Callable
 
-from pytest_torchcrash.capture import procfs, ptrace
+from pytest_torchcrash.capture import procfs, ptrace, signals
 from pytest_torchcrash.capture.ptrace import Siginfo
+from pytest_torchcrash.capture.signals import Arrival
 
 _WINDOW_SECONDS = 0.1
+_STOP_SECONDS = 5.0  # a job may tidy its screen before it stops, or may not stop at all
+_NEVER = float("-inf")
 
 
 class Forwarder:
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
-        self._waiting: dict[int, tuple[float, int]] = {}  # by signal: when it came, and from whom
-        self._delivered: dict[int, float] = {}
-        self._senders: dict[int, int] = {}
+    """`witnessed` gives the time at which another process of our group last had a signal."""
 
-    def received(self, info: signal.struct_siginfo) -> None:
-        if info.si_code != ptrace.SI_KERNEL:  # the terminal signals the whole group
-            self._waiting[info.si_signo] = (time.monotonic(), info.si_pid)
+    def __init__(self, pid: int, traced: bool, witnessed: Callable[[int], float]) -> None:
+        self._pid, self._traced, self._witnessed = pid, traced, witnessed
+        self._waiting: dict[int, tuple[float, Arrival]] = {}
+        self._delivered: dict[int, float] = {}
+        self._senders: dict[int, int | None] = {}
+        self._asked_to_stop: tuple[float, int] | None = None
+
+    def received(self, arrival: Arrival) -> None:
+        if arrival.number in signals.STOPS:
+            self._asked_to_stop = (time.monotonic(), arrival.number)
+        elif arrival.number == signal.SIGCONT:
+            self._asked_to_stop = None
+            self._waiting = {n: each for n, each in self._waiting.items() if n not in signals.STOPS}
+        # A terminal's keys signal the whole group, but its hang-up only the session's leader.
+        if arrival.code != ptrace.SI_KERNEL or arrival.number == signal.SIGHUP:
+            self._waiting[arrival.number] = (time.monotonic(), arrival)
 
     def delivered(self, info: Siginfo) -> Siginfo:
         """Note a signal to the command. For one that we forwarded, give the true sender."""
@@ -33,17 +46,33 @@ class Forwarder:
         self._delivered[info.number] = time.monotonic()
         return info
 
-    def flush(self) -> None:
-        for number, (came, sender) in list(self._waiting.items()):
-            if time.monotonic() - came < _WINDOW_SECONDS:
-                continue
-            del self._waiting[number]
-            had_it = self._delivered.pop(number, float("-inf")) > came - _WINDOW_SECONDS
-            if not had_it and not procfs.has_signal(procfs.status(self._pid), "ShdPnd", number):
-                self._senders[number] = sender
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(self._pid, number)
+    def flush(self, command_is_stopped: Callable[[], bool]) -> None:
+        now = time.monotonic()
+        for number, (came, arrival) in list(self._waiting.items()):
+            if now - came >= _WINDOW_SECONDS:
+                del self._waiting[number]
+                if not self._has_had(number, came - _WINDOW_SECONDS):
+                    self._senders[number] = arrival.sender
+                    with contextlib.suppress(ProcessLookupError, PermissionError):
+                        os.kill(self._pid, number)
+        if self._asked_to_stop and not self._waiting:
+            came, number = self._asked_to_stop
+            if now - came > _STOP_SECONDS:
+                self._asked_to_stop = None
+            elif now - came >= _WINDOW_SECONDS and command_is_stopped():
+                self._asked_to_stop = None
+                signals.take_default(number)  # the shell waits for us, not for the command
+
+    def _has_had(self, number: int, since: float) -> bool:
+        status = procfs.status(self._pid)
+        # One that is taken with signalfd is never delivered, so a tracer does not see it either.
+        unseen = not self._traced or procfs.has_signal(status, "SigBlk", number)
+        return (
+            self._delivered.pop(number, _NEVER) > since
+            or procfs.has_signal(status, "ShdPnd", number)
+            or (unseen and self._witnessed(number) > since)
+        )
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._waiting or self._asked_to_stop)

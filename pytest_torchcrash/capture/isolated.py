@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from pytest_torchcrash.capture.job import Job
+from pytest_torchcrash.capture.job import Job, require_posix
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import Record
@@ -20,14 +20,9 @@ from pytest_torchcrash.record.model import Record
 _CANCEL_SECONDS = 10
 
 
-def require_linux() -> None:
-    if not sys.platform.startswith("linux"):
-        raise TorchcrashError("Supervising a command needs Linux. `torchcrash explain` does not.")
-
-
 def run(job: Job) -> Record:
     """Supervise `job`, and return the record that was saved in its folder."""
-    require_linux()
+    require_posix()
     with subprocess.Popen(
         [sys.executable, "-m", __name__, str(os.getpid())],
         stdin=subprocess.PIPE,
@@ -61,7 +56,10 @@ def _serve(parent: int) -> None:
     job = msgspec.convert(json.load(sys.stdin), Job)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
-        store.save(supervisor.supervise(job).record, Path(job.folder))
+        run = supervisor.supervise(job)
+        store.save(run.record, Path(job.folder))
+        if (record := run.with_gpus(run.record)) != run.record:
+            store.save(record, Path(job.folder))
     except TorchcrashError as error:
         sys.exit(str(error))
 

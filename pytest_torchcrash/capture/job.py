@@ -1,5 +1,7 @@
 """What the supervisor is asked to do."""
 
+import os
+
 import msgspec
 
 from pytest_torchcrash.errors import TorchcrashError
@@ -10,14 +12,15 @@ class Limits(msgspec.Struct, frozen=True):
     """When to take every stack and end the tree.
 
     `timeout` is in seconds, which with `fair` leave out time spent waiting for a CPU. `idle` is
-    the seconds without any progress that make a hang. `deadline` is a reading of the monotonic
-    clock.
+    the seconds without any progress that make a hang. `stall` is the seconds without output or a
+    change in any Python stack that do. `deadline` is a reading of the monotonic clock.
     """
 
     timeout: float | None = None
     fair: bool = False
     idle: float | None = None
     deadline: float | None = None
+    stall: float | None = None
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -35,6 +38,15 @@ class Job(msgspec.Struct, frozen=True):
     variables: dict[str, str] = {}
     limits: Limits = Limits()
     environment: Environment = Environment()
+    ptrace: bool = True
+
+
+def require_posix() -> None:
+    if os.name != "posix":
+        raise TorchcrashError(
+            "Supervising a command needs Linux, or at least a POSIX system."
+            " `torchcrash explain` works anywhere."
+        )
 
 
 class CannotStart(TorchcrashError):

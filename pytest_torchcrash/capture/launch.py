@@ -1,21 +1,23 @@
 """Starting the command, traced from its first instruction."""
 
+import contextlib
 import errno
+import marshal
 import os
 import resource
 import signal
 from collections.abc import Iterable, Mapping
 from typing import NoReturn
 
-from pytest_torchcrash.capture import ptrace
+from pytest_torchcrash.capture import procfs, ptrace
 from pytest_torchcrash.capture.job import CannotStart, Job
 from pytest_torchcrash.errors import reason
 
-_TRACED, _UNTRACED = b"t", b"u"
+_YAMA = "/proc/sys/kernel/yama/ptrace_scope"
 
 
 class Launch:
-    """The command's own process. `denied` says why it is not traced, if it is not."""
+    """The command's own process, which waits for `go`. If it is `untraced`, that says why."""
 
     def __init__(
         self,
@@ -25,20 +27,19 @@ class Launch:
         mask: Iterable[int],
     ) -> None:
         self._program = job.command[0]
-        wait_end, go_end = os.pipe()
+        wait_end, self._go = os.pipe()
         self._errors, error_end = os.pipe()
         self.pid = os.fork()
         if not self.pid:
-            os.close(go_end)
+            os.close(self._go)
             _become(job, dict(variables), streams, mask, wait_end, error_end)
-        self.denied: str | None = None
-        try:
-            ptrace.seize(self.pid, kill_on_exit=not job.attached)
-        except OSError as error:
-            self.denied = reason(error)
-        os.write(go_end, _UNTRACED if self.denied else _TRACED)
-        for descriptor in (wait_end, go_end, error_end):
-            os.close(descriptor)
+        os.close(wait_end)
+        os.close(error_end)
+        self.untraced = _trace(self.pid, job)
+
+    def go(self, more_variables: dict[str, str]) -> None:
+        with open(self._go, "wb") as pipe:
+            pipe.write(marshal.dumps(more_variables))
 
     def check(self) -> None:
         """Once the process has ended, raise if it never became the command."""
@@ -50,6 +51,30 @@ class Launch:
             raise CannotStart(f"{self._program}: cannot run it: {os.strerror(code).lower()}.", 126)
 
 
+def _trace(pid: int, job: Job) -> str | None:
+    if not job.ptrace:
+        return "ptrace was switched off"
+    if not ptrace.IS_LINUX:
+        return "Tracing needs Linux"
+    own = procfs.status(os.getpid())
+    if own.get("Seccomp", "0") != "0" and ptrace.is_fatal():
+        return "ptrace was denied (by a seccomp filter)"
+    try:
+        ptrace.seize(pid, kill_on_exit=not job.attached)
+    except OSError as error:
+        return f"ptrace was denied ({_denier(own) or reason(error)})"
+    return None
+
+
+def _denier(own_status: dict[str, str]) -> str | None:
+    if own_status.get("TracerPid", "0") != "0":
+        return "another tracer is attached"
+    with contextlib.suppress(OSError, ValueError), open(_YAMA) as file:
+        if (scope := int(file.read())) >= 2:
+            return f"Yama's ptrace_scope is {scope}"
+    return "probably by a seccomp filter" if own_status.get("Seccomp", "0") != "0" else None
+
+
 def _become(
     job: Job,
     variables: dict[str, str],
@@ -59,9 +84,8 @@ def _become(
     error_end: int,
 ) -> NoReturn:
     try:
-        verdict = os.read(wait_end, 1)
-        if verdict == _UNTRACED:
-            variables.setdefault("PYTHONFAULTHANDLER", "1")
+        with open(wait_end, "rb") as pipe:
+            variables |= marshal.load(pipe)  # which raises if the supervisor died first
         if not job.attached:
             os.setsid()
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -72,8 +96,7 @@ def _become(
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        if verdict:  # else the supervisor died before it could trace us
-            os.execvpe(job.command[0], job.command, variables)
+        os.execvpe(job.command[0], job.command, variables)
     except OSError as error:
         os.write(error_end, b"%d" % (error.errno or errno.EIO))
     except ValueError:  # an empty program name

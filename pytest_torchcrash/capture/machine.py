@@ -1,6 +1,7 @@
 """What a record says about the machine and the variables. Never the whole environment."""
 
-import platform
+import contextlib
+import os
 import re
 from collections.abc import Mapping
 
@@ -12,7 +13,7 @@ _ALLOWED = re.compile(
     | (OMP|GOMP|KMP|MKL|OPENBLAS|MALLOC)_\w+
     | NVIDIA_(VISIBLE_DEVICES|DRIVER_CAPABILITIES) | LD_(PRELOAD|LIBRARY_PATH) | GLIBC_TUNABLES
     | PYTHON(PATH|MALLOC|HASHSEED|FAULTHANDLER|UNBUFFERED|OPTIMIZE|_GIL)
-    | (LOCAL_|NODE_)?RANK | (LOCAL_)?WORLD_SIZE | SLURM_(NTASKS|NNODES|PROCID|CPUS_PER_TASK)
+    | (LOCAL_|NODE_)?RANK | (LOCAL_)?WORLD_SIZE | SLURM_(JOB_ID|STEP_ID|NTASKS|NNODES|PROCID|CPUS_PER_TASK)
     """,
     re.VERBOSE,
 )
@@ -29,5 +30,8 @@ def allowed(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def system() -> str:
-    words = (platform.system(), platform.release(), platform.machine(), *platform.libc_ver())
+    name = os.uname()
+    words = [name.sysname, name.release, name.machine]
+    with contextlib.suppress(ValueError, OSError):
+        words.append(os.confstr("CS_GNU_LIBC_VERSION") or "")
     return " ".join(filter(None, words))

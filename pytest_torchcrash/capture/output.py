@@ -1,28 +1,76 @@
-"""Keeping a bounded head and tail of a job's output."""
+"""Keeping a bounded head and tail of a job's output, and what tells of a failure in between."""
+
+from collections import deque
 
 MIB = 1 << 20
+
+# Each is found with bytes.find, which keeps up with any job. A pattern would not.
+_TELLING = (
+    b"Traceback (most recent call last)",
+    b"terminate called",
+    b"Fatal Python error",
+    b"ERROR: Unexpected",
+    b"egmentation fault",
+    b"CUDA error",
+    b"NCCL WARN",
+    b"Watchdog caught",
+    b"Assertion ",
+    b"OMP: Error",
+    b"corrupted ",
+    b"free(): ",
+    b"out of memory",
+)
+_BEFORE, _AFTER = 256, 8192  # bytes of a passage, around its telling words
+_FIRST_PASSAGES = _LAST_PASSAGES = 8
 
 
 class HeadAndTail:
     def __init__(self, head: int, tail: int) -> None:
         self._head_limit, self._tail_limit = head, tail
         self._head, self._tail = bytearray(), bytearray()
-        self._total = 0
+        self._tail_start = head  # in the whole output, as are the passages' starts
+        self._searched = head
+        self._first: list[tuple[int, bytes]] = []
+        self._last: deque[tuple[int, bytes]] = deque(maxlen=_LAST_PASSAGES)
 
     def add(self, data: bytes) -> bytes:
         """Keep `data`, and return the part of it that joined the head."""
-        self._total += len(data)
         room = self._head_limit - len(self._head)
         self._head += data[:room]
         self._tail += data[room:]
-        del self._tail[: -self._tail_limit]
+        if len(self._tail) > self._tail_limit + MIB // 4:
+            self._drop()
         return data[:room]
+
+    def _drop(self) -> None:
+        tail, excess = self._tail, max(0, len(self._tail) - self._tail_limit)
+        done = max(0, self._searched - self._tail_start)
+        found = {words: tail.find(words, done, excess + len(words)) for words in _TELLING}
+        while places := [at for at in found.values() if at >= 0]:
+            at = min(places)
+            start = max(tail.rfind(b"\n", 0, at) + 1, at - _BEFORE, done)
+            done = tail.rfind(b"\n", at, at + _AFTER) + 1 or min(at + _AFTER, len(tail))
+            kept = self._first if len(self._first) < _FIRST_PASSAGES else self._last
+            kept.append((self._tail_start + start, bytes(tail[start:done])))
+            found = {
+                words: tail.find(words, done, excess + len(words)) if at < done else at
+                for words, at in found.items()
+                if at >= 0
+            }
+        self._searched = self._tail_start + done
+        self._tail_start += excess
+        del tail[:excess]
 
     def rest(self) -> bytes:
         """What follows the head."""
-        dropped = self._total - len(self._head) - len(self._tail)
-        gap = b"\n[torchcrash: %d bytes of output left out]\n" % dropped if dropped else b""
-        return gap + self._tail
+        self._drop()
+        joined, end = bytearray(), self._head_limit
+        for start, piece in (*self._first, *self._last, (self._tail_start, bytes(self._tail))):
+            if start > end:
+                joined += b"\n[torchcrash: %d bytes of output left out]\n" % (start - end)
+            joined += piece[max(0, end - start) :]
+            end = max(end, start + len(piece))
+        return bytes(joined)
 
     def text(self) -> str:
         return (self._head + self.rest()).decode(errors="replace")

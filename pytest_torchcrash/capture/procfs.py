@@ -112,6 +112,27 @@ def has_torch(pid: int) -> bool:
     return "/libtorch_cpu." in _read(pid, "maps")
 
 
+def cgroups(pid: int) -> dict[str, str]:
+    """Each controller's path. That of cgroup v2 is under the empty name."""
+    rows = (line.split(":", 2) for line in _read(pid, "cgroup").split("\n")[:-1])
+    return {name: path for _, names, path in rows for name in names.split(",")}
+
+
+def kibibytes(field: str | None) -> int | None:
+    return int(field.split()[0]) * 1024 if field else None
+
+
+def available_memory() -> int | None:
+    return kibibytes(_read(".", "meminfo").partition("MemAvailable:")[2])
+
+
+def parents() -> dict[int, int]:
+    """The parent of each process that has not ended."""
+    pids = map(int, filter(str.isdecimal, os.listdir("/proc") if os.path.isdir("/proc") else ()))
+    stats = ((pid, _stat(pid)) for pid in pids)
+    return {pid: int(fields[1]) for pid, fields in stats if fields and fields[0] != "Z"}
+
+
 def limits(pid: int) -> dict[str, int | None]:
     """Soft resource limits. None is unlimited."""
     rows = re.findall(r"^Max (.+?)\s{2,}(\d+|unlimited)", _read(pid, "limits"), re.MULTILINE)

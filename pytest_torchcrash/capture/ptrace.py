@@ -6,15 +6,17 @@ import errno
 import os
 import signal
 import struct
+import sys
 from typing import NamedTuple
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
 _libc.ptrace.restype = ctypes.c_long
 
-_WALL = 0x40000000
+IS_LINUX = sys.platform.startswith("linux")
+_WALL = 0x40000000 if IS_LINUX else 0
 _NT_PRSTATUS = 1
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
 _SIGINFO_SIZE = 128
 
 SI_KERNEL = 0x80
@@ -184,5 +186,24 @@ def poll() -> Report | None:
     return Report(tid, status) if tid else None
 
 
+def _prctl(option: int, value: int) -> None:
+    if IS_LINUX:
+        _libc.prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
 def signal_when_parent_dies(signal_number: int) -> None:
-    _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal_number), 0, 0, 0)
+    _prctl(_PR_SET_PDEATHSIG, signal_number)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def is_fatal() -> bool:
+    """Whether a seccomp filter answers ptrace by killing the caller, as systemd's do."""
+    pid = os.fork()
+    if not pid:
+        _prctl(_PR_SET_DUMPABLE, 0)
+        _libc.ptrace(_Request.SEIZE, 0, 0, 0)
+        os._exit(0)
+    return os.waitpid(pid, 0)[1] != 0

@@ -1,10 +1,9 @@
 """Python stacks of another process, read by pystack."""
 
-import logging
+import functools
 import os
-from typing import NamedTuple
-
-from pystack.engine import get_process_threads
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from pytest_torchcrash.files import encodable
 from pytest_torchcrash.record.stack import PythonFrame
@@ -12,8 +11,18 @@ from pytest_torchcrash.record.stack import PythonFrame
 # Only these variables are ever looked at. They hold a DataLoader worker's index or a rank.
 _INDEX_NAMES = ("worker_id", "i")
 
-logging.getLogger("pystack").addHandler(logging.NullHandler())
-logging.getLogger("pystack").propagate = False
+
+@functools.cache
+def reader() -> Callable[..., Any]:
+    """Imported when first needed: it takes as long as all the rest of a short run."""
+    import logging
+
+    from pystack.engine import get_process_threads
+
+    logging.getLogger("pystack").addHandler(logging.NullHandler())
+    logging.getLogger("pystack").propagate = False
+    read: Callable[..., Any] = get_process_threads
+    return read
 
 
 class Unreadable(Exception):
@@ -31,7 +40,7 @@ def read(pid: int, with_indices: bool = False) -> dict[int, PythonThread]:
     try:
         tids = set(map(int, os.listdir(f"/proc/{pid}/task")))
         threads = {}
-        for thread in get_process_threads(pid, stop_process=False, locals=with_indices):
+        for thread in reader()(pid, stop_process=False, locals=with_indices):
             frames, indices = [], []
             for frame in reversed(list(thread.frames)):
                 code = frame.code

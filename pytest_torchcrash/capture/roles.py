@@ -64,17 +64,28 @@ def running_as(frames: list[PythonFrame]) -> tuple[Role, int] | None:
 
 
 def on_exec(node: Node) -> None:
+    command, variables = procfs.command(node.pid) or node.command, procfs.variables(node.pid)
+    is_python = _PYTHON.fullmatch(os.path.basename(command[0]))
+    interpreter = _interpreter(node.pid, command[0], variables) if is_python else None
+    on_program(node, command, variables, interpreter)
+
+
+def on_program(
+    node: Node, command: tuple[str, ...], variables: dict[str, str], interpreter: str | None
+) -> None:
+    """A process has begun to run a new program."""
     node.forked = node.has_torch = False
-    node.command = procfs.command(node.pid) or node.command
-    variables = procfs.variables(node.pid)
-    is_python = bool(_PYTHON.fullmatch(os.path.basename(node.command[0])))
-    node.interpreter = _interpreter(node, variables) if is_python else None
+    node.command, node.interpreter = command, interpreter
     node.rank_variables = {
         name: variables[name] for name in _RANK_VARIABLES if variables.get(name, "").isdecimal()
     }
     parent = node.parent
     if parent is None:
-        node.rank = int(node.rank_variables["RANK"]) if "RANK" in node.rank_variables else None
+        # We run as one task of several. A batch script has SLURM_PROCID too, and is none.
+        alone = variables.get("SLURM_STEP_NUM_TASKS", "1") == "1"
+        unsure = ("LOCAL_RANK", "SLURM_PROCID") if alone else ("LOCAL_RANK",)
+        ranks = (rank for name, rank in node.rank_variables.items() if name not in unsure)
+        node.rank = next(map(int, ranks), None)
         return
     new = [
         name
@@ -84,13 +95,15 @@ def on_exec(node: Node) -> None:
     # A rank's own children inherit whatever it has put into its environment.
     if not new or node.role != "child" or _within_rank(parent) or _is_multiprocessing(node):
         return
-    if is_python or _TORCHRUN in variables:
+    if interpreter or _TORCHRUN in variables:
         rank = int(node.rank_variables[new[0]])
         leads = parent.rank == 0 and parent.has_ranks
         if leads and rank == 0:
             return
         if not parent.has_ranks and new == ["LOCAL_RANK"] and rank == 1:
             parent.rank = 0  # Lightning's ddp: the script is rank 0, and starts the others
+        elif _TORCHRUN in variables:
+            parent.rank = None  # as one of srun's tasks, the launcher had the number of its node
         node.role, node.rank, parent.has_ranks = "rank", rank, True
 
 
@@ -102,11 +115,10 @@ def _is_multiprocessing(node: Node) -> bool:
     return any(word.startswith("from multiprocessing.") for word in node.command)
 
 
-def _interpreter(node: Node, variables: dict[str, str]) -> str | None:
+def _interpreter(pid: int, program: str, variables: dict[str, str]) -> str | None:
     """The path as it was typed. /proc/PID/exe would lead out of a virtual environment."""
-    program = node.command[0]
     found = program if "/" in program else shutil.which(program, path=variables.get("PATH"))
-    return found and os.path.normpath(os.path.join(procfs.directory(node.pid), found))
+    return found and os.path.normpath(os.path.join(procfs.directory(pid), found))
 
 
 def uses_torch(node: Node) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from pytest_torchcrash.capture import procfs, ptrace, pystacks, roles
+from pytest_torchcrash.capture import procfs, ptrace, pystacks, resources, roles
 from pytest_torchcrash.capture.native import x86_64
 from pytest_torchcrash.capture.native.memory import Memory
 from pytest_torchcrash.capture.native.modules import Modules
@@ -32,6 +32,7 @@ def take(node: Node, fatal: Delivery | None = None, earlier: Delivery | None = N
     tids = sorted(node.tids, key=lambda tid: (tid != node.pid, tid))
     states = {tid: state for tid in tids if (state := registers(tid))}
     reader = next(iter(states), node.pid)  # a thread that has ended has no memory
+    node.resources = resources.of(reader)
     regions = procfs.regions(reader)
     native: dict[int, Stack[NativeFrame]] = {}
     try:
@@ -43,11 +44,11 @@ def take(node: Node, fatal: Delivery | None = None, earlier: Delivery | None = N
                     states[fatal.signal.tid] = fatal.registers
             native = _native_stacks(states, modules, memory)
     except OSError as error:
-        node.notes.append(f"No native stacks: its memory could not be read ({reason(error)}).")
+        node.note(f"No native stacks: its memory could not be read ({reason(error)}).")
     if not x86_64.SUPPORTED:
-        node.notes.append("No native stacks: the unwinder reads x86-64 only.")
+        node.note("No native stacks: the unwinder reads x86-64 only.")
     elif missing := len(tids) - len(states):
-        node.notes.append(f"No native stack for {missing} of its threads, which did not stop.")
+        node.note(f"No native stack for {missing} of its threads, which did not stop.")
     if fatal:
         node.death = _located(fatal.signal, regions)
     python = _python_stacks(node, regions)
@@ -88,15 +89,20 @@ def _native_stacks(
     return {tid: stack.map(frames.__getitem__) for tid, stack in stacks.items()}
 
 
+def runs_python(node: Node, regions: Iterable[Region] | None = None) -> bool:
+    """Also where it is embedded, or was started under another name."""
+    return bool(node.interpreter) or any(
+        "python" in os.path.basename(region.path) for region in regions or procfs.regions(node.pid)
+    )
+
+
 def _python_stacks(node: Node, regions: Iterable[Region]) -> dict[int, pystacks.PythonThread]:
-    if not any("python" in os.path.basename(region.path) for region in regions):
+    if not runs_python(node, regions):
         return {}
     try:
         return pystacks.read(node.pid)
     except pystacks.Unreadable as error:
-        node.notes.append(
-            f"No Python stacks: the interpreter has shut down or is unreadable ({error})."
-        )
+        node.note(f"No Python stacks: the interpreter has shut down or is unreadable ({error}).")
         return {}
 
 

@@ -4,74 +4,102 @@ This takes over the calling process's children and signals, so it needs a proces
 `torchcrash run` is one, and `isolated.run` starts one.
 """
 
-import contextlib
-import datetime
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from pytest_torchcrash import __version__
-from pytest_torchcrash.capture import machine, procfs, sources
+from pytest_torchcrash.capture import procfs, recording, signals
 from pytest_torchcrash.capture.forwarding import Forwarder
 from pytest_torchcrash.capture.job import Job
 from pytest_torchcrash.capture.launch import Launch
 from pytest_torchcrash.capture.relay import Relay
-from pytest_torchcrash.capture.tracer import REQUESTS, Tracer
+from pytest_torchcrash.capture.scribe import Scribe
+from pytest_torchcrash.capture.tracer import Tracer
 from pytest_torchcrash.capture.tree import Node, Tree
-from pytest_torchcrash.capture.watch import SAMPLE_SECONDS, Watch
-from pytest_torchcrash.files import encodable
-from pytest_torchcrash.record.model import FORMAT_VERSION, Record, Stop
+from pytest_torchcrash.capture.watch import Watch
+from pytest_torchcrash.record.model import Record, Stop
 from pytest_torchcrash.record.store import OUTPUT_FILE
 
-_AWAITED = {signal.SIGCHLD} | REQUESTS
-_ENDING = REQUESTS - {signal.SIGUSR1, signal.SIGUSR2}
 _BRIEFLY = 0.02
+_FIRST_CHECKPOINT = 0.5  # seconds: a job this old has a record, whatever becomes of us
 # How long to follow what outlives the command. A rank may still crash on its way out.
 _RANK_GRACE, _OTHER_GRACE = 10.0, 0.5
 _CLEAN_UP_SECONDS, _KILL_SECONDS = 1.0, 5.0
+
+
+class Follower(Protocol):
+    """Keeps a tree up to date: with ptrace, or without."""
+
+    def pump(self) -> bool:
+        """Take in what has happened. True if there may be more."""
+
+    def root_is_stopped(self) -> bool: ...
+
+    def python_stacks(self, node: Node) -> Hashable | None: ...
+
+    def take_all_stacks(self) -> None: ...
+
+    def kill(self, chosen: Callable[[Node], bool]) -> None: ...
+
+    def conclude(self, output: Callable[[], str]) -> None:
+        """Learn what there is still to learn, now that the run is over."""
+
+    def let_go(self) -> None: ...
 
 
 class Run(NamedTuple):
     """A record that is not saved yet, and the interpreter that ran torch, if one was seen.
 
     `request` is the signal, if any, by which the user or a scheduler asked the run to end.
+    `with_gpus` adds their state to a record, which may take seconds.
     """
 
     record: Record
     interpreter: str | None
     request: int | None
+    with_gpus: Callable[[Record], Record]
 
 
-def supervise(job: Job) -> Run:
+def supervise(job: Job, warm_up: Callable[[], None] = lambda: None) -> Run:
+    """`warm_up` is called in the background if the job lasts, to prepare for a failure."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # where it is ignored, there is no status
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.AWAITED)
     try:
-        return _Supervisor(job, mask).run()
+        return _Supervisor(job, mask, warm_up).run()
     finally:
-        while signal.sigtimedwait(_AWAITED, 0):
+        while signals.wait(0):
             pass  # these were meant for the job
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class _Supervisor:
-    def __init__(self, job: Job, mask: set[int]) -> None:
+    def __init__(self, job: Job, mask: set[int], warm_up: Callable[[], None]) -> None:
         self._job = job
-        self._began = datetime.datetime.now(datetime.timezone.utc)
         # As they were given to us: Python may have added a locale to os.environ.
-        self._variables = (procfs.variables(os.getpid()) or dict(os.environ)) | job.variables
-        self._script = sources.script(job.command, job.directory or ".")
+        variables = (procfs.variables(os.getpid()) or dict(os.environ)) | job.variables
+        self._opening = recording.opening(job, variables)
         self._relay = Relay(Path(job.folder, OUTPUT_FILE), echo=job.attached)
-        self._launch = Launch(job, self._variables, self._relay.streams, mask)
+        self._launch = launch = Launch(job, variables, self._relay.streams, mask)
         self._relay.close_streams()
-        self._tree = Tree(self._launch.pid, job.command)
-        self._forwarder = Forwarder(self._launch.pid)
-        self._tracer = Tracer(self._tree, self._forwarder.delivered)
-        self._watch = Watch(job.limits, self._tree)
+        self._tree = Tree(launch.pid, job.command)
+        self._forwarder = Forwarder(launch.pid, not launch.untraced, self._relay.witnessed)
+        self._follower: Follower
+        if launch.untraced:
+            from pytest_torchcrash.capture.fallback import Fallback
+
+            self._follower = fallback = Fallback(self._tree, launch.untraced)
+            launch.go(fallback.variables(variables))
+        else:
+            self._follower = Tracer(self._tree, self._forwarder.delivered)
+            launch.go({})
+        self._watch = Watch(job.limits, self._tree, self._follower.python_stacks)
+        self._scribe = Scribe(job, self._relay.so_far, warm_up)
+        self._saved_news = -1 if job.attached else 0
         self._stop: Stop | None = None
         self._cancelled = False
         self._request: int | None = None
@@ -79,105 +107,82 @@ class _Supervisor:
     def run(self) -> Run:
         self._follow_while(self._may_go_on)
         if self._stop:
-            if not self._launch.denied:
-                self._tracer.take_all_stacks()
+            self._follower.take_all_stacks()
         else:
             self._follow_while(self._has_grace)
-        record = self._record()
-        if self._job.attached and not self._stop:
-            self._tracer.detach_all()
-        else:
-            self._end_tree()
+        self._follower.conclude(self._relay.so_far)
+        draft = recording.draft(self._opening, self._tree, self._stop, unfinished=False)
+        if not self._job.attached or self._stop:
+            if self._stop:
+                self._scribe.checkpoint(draft)  # a process that is stuck in a driver dies slowly
+            self._kill(lambda node: not node.cleans_up, _CLEAN_UP_SECONDS)
+            self._kill(lambda node: True, _KILL_SECONDS)
+        self._follower.let_go()
+        record = self._scribe.close(draft)
         output = self._relay.finish()
         self._launch.check()
         record = replace(record, output=output.text, notes=(*record.notes, *output.notes))
-        return Run(record, self._interpreter(), self._request)
+        return Run(record, draft.interpreter, self._request, self._scribe.with_gpus)
 
     def _follow_while(self, condition: Callable[[], bool]) -> None:
         while True:
-            more = self._tracer.pump()
+            more = self._follower.pump()
             if not condition():
                 return
-            if not more and self._tree.root.ended is None:
-                self._forwarder.flush()
-            hurried = self._forwarder.busy or self._tree.root.ended is not None
-            info = signal.sigtimedwait(
-                _AWAITED, 0 if more else _BRIEFLY if hurried else SAMPLE_SECONDS
-            )
-            if info and info.si_signo in REQUESTS:
-                if info.si_signo in _ENDING and info.si_pid not in self._pids():
-                    self._request = info.si_signo
-                if self._job.attached and self._tree.root.ended is None:
-                    self._forwarder.received(info)
-                else:
-                    self._cancelled = True
+            running = self._tree.root.ended is None
+            if running and not more:
+                self._forwarder.flush(self._follower.root_is_stopped)
+            hurried = self._forwarder.busy or not running
+            arrival = signals.wait(0 if more else min(self._watch.due, _BRIEFLY if hurried else 1))
+            if arrival and arrival.number != signal.SIGCHLD:
+                self._on_signal(arrival, running)
 
-    def _pids(self) -> set[int]:
-        return {node.pid for node in self._tree.nodes}
+    def _on_signal(self, arrival: signals.Arrival, running: bool) -> None:
+        ending = arrival.number in signals.ENDING
+        if ending and arrival.sender not in {node.pid for node in self._tree.nodes}:
+            self._request = arrival.number
+        if self._job.attached and running:
+            self._forwarder.received(arrival)
+        elif ending:
+            self._cancelled = True
 
     def _may_go_on(self) -> bool:
         if self._tree.root.ended is not None or self._cancelled:
             return False
+        self._keep_the_disk_current()
         if reason := self._watch.verdict(self._relay.written):
             self._stop = Stop(reason, self._tree.now())
         return not reason
+
+    def _keep_the_disk_current(self) -> None:
+        tree = self._tree
+        if tree.news != self._saved_news and (tree.news or tree.now() > _FIRST_CHECKPOINT):
+            self._saved_news = tree.news
+            self._scribe.checkpoint(recording.draft(self._opening, tree, None, unfinished=True))
+        if self._scribe.snapshot_wanted.is_set():
+            self._scribe.snapshot_wanted.clear()
+            self._follower.take_all_stacks()
+            self._scribe.snapshot(recording.draft(self._opening, tree, None, unfinished=True))
+            for node in tree.live:
+                if not node.death:
+                    node.threads, node.collecting, node.resources = (), None, None
 
     def _has_grace(self) -> bool:
         deadline, live = self._job.limits.deadline, self._tree.live
         if self._cancelled or not live or (deadline and time.monotonic() > deadline):
             return False
+        self._keep_the_disk_current()
         matter = any(node.role in ("rank", "worker") or node.death for node in live)
         waited = self._tree.now() - (self._tree.root.ended or 0)
         return waited < (_RANK_GRACE if matter else _OTHER_GRACE)
-
-    def _end_tree(self) -> None:
-        if self._launch.denied and not self._job.attached:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._launch.pid, signal.SIGKILL)  # all that can be found untraced
-        self._kill(lambda node: not node.cleans_up, _CLEAN_UP_SECONDS)
-        self._kill(lambda node: True, _KILL_SECONDS)
 
     def _kill(self, chosen: Callable[[Node], bool], seconds: float) -> None:
         """Kill the chosen, also those still to be born, until the tree is empty or time is up."""
         give_up = self._tree.now() + seconds
 
         def strike() -> bool:
-            self._tracer.kill([node for node in self._tree.live if chosen(node)])
+            self._follower.kill(chosen)
             return bool(self._tree.live) and self._tree.now() < give_up
 
         strike()
         self._follow_while(strike)
-
-    def _record(self) -> Record:
-        job, tree, notes = self._job, self._tree, []
-        if self._launch.denied:
-            tree.root.forked = False
-            notes.append(
-                f"ptrace was denied ({self._launch.denied}), so there are no stacks and no child"
-                " processes here. Python's faulthandler was switched on: see the output."
-            )
-        for node in tree.nodes:
-            node.threads = tuple(sources.annotate(each, node.directory) for each in node.threads)
-        return Record(
-            version=FORMAT_VERSION,
-            torchcrash=__version__,
-            command=tuple(map(encodable, job.command)),
-            directory=encodable(job.directory or procfs.directory(os.getpid())),
-            script=self._script,
-            began=self._began.isoformat(timespec="seconds"),
-            duration=tree.now(),
-            stop=self._stop,
-            processes=tuple(node.freeze() for node in tree.nodes),
-            omitted_processes=tree.omitted,
-            environment=replace(
-                job.environment,
-                system=machine.system(),
-                variables=machine.allowed(self._variables),
-                limits=procfs.limits(os.getpid()) | ({} if job.attached else {"core_file": 0}),
-            ),
-            notes=tuple(notes),
-        )
-
-    def _interpreter(self) -> str | None:
-        pythons = [node for node in self._tree.nodes if node.interpreter]
-        return min(pythons, key=lambda node: not node.has_torch).interpreter if pythons else None

@@ -4,24 +4,21 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
-from pytest_torchcrash.capture import procfs, ptrace, roles, snapshot
+from msgspec.structs import replace
+
+from pytest_torchcrash.capture import procfs, ptrace, pystacks, resources, roles, signals, snapshot
+from pytest_torchcrash.capture.cgroups import OomCounter
 from pytest_torchcrash.capture.ptrace import Event, Siginfo
+from pytest_torchcrash.capture.signals import REQUESTS
 from pytest_torchcrash.capture.stops import Stop, Stops
 from pytest_torchcrash.capture.tree import Delivery, Node, Tree
+from pytest_torchcrash.files import encodable
 from pytest_torchcrash.record.model import FAULTS, Signal
 
-_STOPPING = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+_STOPPING = {signal.SIGSTOP, *signals.STOPS}
 _NEVER_FATAL = {signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH} | _STOPPING
-REQUESTS = {
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-}
 _BATCH = 256  # stops to answer before the caller may look at its clocks again
 _HOLD_SECONDS = 2.0
 _MAX_CHILD_CRASHES = 32
@@ -43,7 +40,7 @@ class _Budget:
 
 
 class Tracer:
-    """`on_request` hears of each termination request to the root, and may correct its sender."""
+    """`on_request` hears of each forwardable signal to the root, and may correct its sender."""
 
     def __init__(self, tree: Tree, on_request: Callable[[Siginfo], Siginfo]) -> None:
         self._tree = tree
@@ -53,15 +50,30 @@ class Tracer:
         self._held: dict[Node, tuple[float, list[Stop]]] = {}
         self._child_crashes = 0
         self._recording = True
+        self._root_is_stopped = False
+        self._oom = OomCounter()
 
     def pump(self) -> bool:
         """Answer the stops that are waiting. True if there may be more."""
         self._release_survivors()
+        self._oom.sample()
         for _ in range(_BATCH):
             if not (stop := self._stops.next()):
                 return False
             self._on_stop(stop)
         return True
+
+    def root_is_stopped(self) -> bool:
+        return self._root_is_stopped
+
+    def python_stacks(self, node: Node) -> Hashable | None:
+        if not snapshot.runs_python(node):
+            return None
+        try:
+            threads = pystacks.read(node.pid)
+        except pystacks.Unreadable as error:  # as when they changed under our hands
+            return str(error)
+        return tuple((tid, tuple(thread.frames)) for tid, thread in threads.items())
 
     def take_all_stacks(self) -> None:
         self._stops.stop_all()
@@ -70,13 +82,16 @@ class Tracer:
                 with _noting(node):
                     snapshot.take(node)
 
-    def kill(self, nodes: list[Node]) -> None:
+    def kill(self, chosen: Callable[[Node], bool]) -> None:
         self._recording = False
-        for node in nodes:
+        for node in filter(chosen, self._tree.live):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(node.pid, signal.SIGKILL)
 
-    def detach_all(self) -> None:
+    def conclude(self, output: Callable[[], str]) -> None:
+        """A tracer has seen everything as it happened."""
+
+    def let_go(self) -> None:
         self._stops.stop_all()
         while stop := self._stops.next():
             ptrace.detach(stop.tid, stop.pending_signal)
@@ -85,7 +100,10 @@ class Tracer:
         if self._recording and (node := self._tree.owners.get(stop.tid)):
             with _noting(node):
                 self._observe(stop, node)
-        if stop.event is Event.STOP and stop.signal in _STOPPING:
+        by_job_control = stop.event is Event.STOP and stop.signal in _STOPPING
+        if stop.tid == self._tree.root.pid:
+            self._root_is_stopped = by_job_control
+        if by_job_control:
             ptrace.listen(stop.tid)
         else:
             ptrace.resume(stop.tid, stop.pending_signal)
@@ -97,10 +115,12 @@ class Tracer:
             case Event.EXEC:
                 node.caught.clear()
                 roles.on_exec(node)
+                if node.interpreter:
+                    self._oom.watch(node.pid)  # a launcher may have moved it
             case Event.EXIT:
                 # The last moment at which a SIGKILLed process still has its memory.
                 self._on_exit(node, stop.tid)
-            case Event.SIGNAL if stop.signal not in _NEVER_FATAL and not node.death:
+            case Event.SIGNAL if stop.signal != signal.SIGCHLD and not node.death:
                 self._on_signal(node, stop.tid)
 
     def _on_birth(self, node: Node, tid: int, created: Node) -> None:
@@ -120,13 +140,20 @@ class Tracer:
             name = ptrace.signal_name(os.WTERMSIG(status & 0xFFFF))
             # All threads die at once, and this one is first by chance.
             death = Signal(name, node.last_exit, tid=node.pid, core=procfs.last_core(node.pid))
+            if name == "SIGKILL":
+                death = replace(death, oom_kill=self._oom.struck(tid))
             self._on_death(node, tid, Delivery(death, None), None)
+        elif status and tid == node.pid and node.role != "child" and not node.death:
+            node.resources, node.limits = resources.of(tid), procfs.limits(tid)
+            self._tree.news += 1
 
     def _on_signal(self, node: Node, tid: int) -> None:
         if not (info := ptrace.siginfo(tid)):
             return
-        if node is self._tree.root and info.number in REQUESTS:
+        if node is self._tree.root and info.number in signals.FORWARDED:
             info = self._on_request(info)
+        if info.number in _NEVER_FATAL:
+            return
         status = procfs.status(tid)
         if procfs.has_signal(status, "SigIgn", info.number):
             return
@@ -140,8 +167,9 @@ class Tracer:
         earlier = node.caught.get(info.number) if again else None
         if caught:
             node.caught[info.number] = earlier or delivery
-            if info.number in REQUESTS:
-                node.handled.setdefault(name, delivery.signal)
+            if info.number in REQUESTS and name not in node.handled:
+                node.handled[name] = delivery.signal
+                self._tree.news += node is self._tree.root  # SIGKILL may follow, also for us
         else:
             self._on_death(node, tid, delivery, earlier)
 
@@ -153,6 +181,7 @@ class Tracer:
             code=info.code,
             address=info.address,
             sender=info.sender,
+            sender_name=encodable(procfs.name(info.sender)) or None if info.sender else None,
             tid=tid,
             core=procfs.last_core(tid),
             pinned=procfs.status(tid).get("Cpus_allowed_list", "").isdecimal(),
@@ -162,6 +191,7 @@ class Tracer:
 
     def _on_death(self, node: Node, tid: int, fatal: Delivery, earlier: Delivery | None) -> None:
         node.death = fatal.signal
+        self._tree.news += node.role != "child" or fatal.signal.name in FAULTS
         if not self._deserves_stacks(node, fatal.signal.name):
             return
         began = time.process_time()
@@ -208,6 +238,4 @@ def _noting(node: Node) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        note = f"Capture failed here: {error!r}."
-        if note not in node.notes:
-            node.notes.append(note)
+        node.note(f"Capture failed here: {error!r}.")

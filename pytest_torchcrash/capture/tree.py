@@ -8,9 +8,10 @@ from typing import NamedTuple
 from pytest_torchcrash.capture import procfs, ptrace
 from pytest_torchcrash.capture.native.x86_64 import Registers
 from pytest_torchcrash.files import encodable
-from pytest_torchcrash.record.model import FAULTS, Process, Role, Signal, Thread
+from pytest_torchcrash.record.model import FAULTS, Process, Resources, Role, Signal, Thread
 
 MAX_UNEVENTFUL = 1000  # processes that ended well: a week of epochs starts a great many
+MAX_EVENTFUL = 64  # of those that died: so many of the first, and so many of the latest
 _MAX_ARGUMENT = 4096
 _HELPERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 
@@ -50,6 +51,7 @@ class Node:
     death: Signal | None = None
     threads: tuple[Thread, ...] = ()
     collecting: bool | None = None
+    resources: Resources | None = None
     limits: dict[str, int | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -57,6 +59,18 @@ class Node:
     def cleans_up(self) -> bool:
         """Whether this process removes what the others leave in /dev/shm."""
         return any(helper in " ".join(self.command) for helper in _HELPERS)
+
+    @property
+    def within_python(self) -> bool:
+        """Whether this process or one above it runs Python."""
+        node: Node | None = self
+        while node and not node.interpreter:
+            node = node.parent
+        return node is not None
+
+    def note(self, words: str) -> None:
+        if words not in self.notes:
+            self.notes.append(words)
 
     def freeze(self) -> Process:
         ranked: Node | None = self
@@ -78,23 +92,32 @@ class Node:
             handled=tuple(self.handled.values()),
             threads=self.threads,
             collecting=self.collecting,
+            resources=self.resources,
             limits=self.limits,
             notes=tuple(self.notes),
         )
 
 
 class Tree:
+    """`news` counts the events that are worth saving at once."""
+
     def __init__(self, pid: int, command: tuple[str, ...]) -> None:
         self._began = time.monotonic()
         self._nodes: dict[Node, None] = {}  # in the order in which they started
         self._uneventful: dict[Node, None] = {}
+        self._eventful: dict[Node, None] = {}
+        self._room_for_first = MAX_EVENTFUL
         self._early: dict[int, Node] = {}  # tasks that reported before their creator did
         self.owners: dict[int, Node] = {}  # of each live thread
-        self.omitted = 0
+        self.omitted = self.births = self.news = 0
+        self.notes: list[str] = []
         self.root = self._add(Node(pid, None, 0.0, command, role="main"))
 
     def now(self) -> float:
-        return round(time.monotonic() - self._began, 4)
+        return self.at(time.monotonic())
+
+    def at(self, monotonic: float) -> float:
+        return round(max(0.0, monotonic - self._began), 4)
 
     @property
     def nodes(self) -> list[Node]:
@@ -118,7 +141,11 @@ class Tree:
         is_thread = os.path.exists(f"/proc/{creator.pid}/task/{tid}")
         return self._early.pop(tid, None) or self._attach(tid, creator, is_thread)
 
+    def add_process(self, pid: int, parent: Node) -> Node:
+        return self._attach(pid, parent, is_thread=False)
+
     def _attach(self, tid: int, creator: Node, is_thread: bool) -> Node:
+        self.births += 1
         if is_thread:
             creator.tids.add(tid)
             self.owners[tid] = creator
@@ -138,7 +165,7 @@ class Tree:
         if node := self.owners.pop(tid, None):
             node.tids.discard(tid)
 
-    def reap(self, tid: int, status: int) -> None:
+    def reap(self, tid: int, status: int | None) -> None:
         """Note the end of a thread. A process's first thread is always reported last."""
         node = self.owners.get(tid)
         self.forget(tid)
@@ -148,21 +175,29 @@ class Tree:
             self.forget(other)
         # Freeing a large process takes long enough for its peers to fail before it is reported.
         node.ended = node.last_exit or self.now()
-        if os.WIFSIGNALED(status):
+        if status is not None and os.WIFSIGNALED(status):
             name = ptrace.signal_name(os.WTERMSIG(status))
             node.death = node.death or Signal(name, node.ended)
-        elif not node.death:
+        elif status is not None and not node.death:
             node.exit_code = os.WEXITSTATUS(status)
-        faulted = node.death is not None and node.death.name in FAULTS
-        if node.role in ("worker", "child") and not node.threads and not faulted:
-            self._uneventful[node] = None
-            self._prune()
-
-    def _prune(self) -> None:
-        if len(self._uneventful) <= MAX_UNEVENTFUL:
+        if node.role not in ("worker", "child"):
             return
-        if oldest := next((node for node in self._uneventful if not node.children), None):
-            del self._uneventful[oldest], self._nodes[oldest]
-            self.omitted += 1
-            if oldest.parent:
-                oldest.parent.children -= 1
+        if not node.threads and not (node.death and node.death.name in FAULTS):
+            self._retire(node, self._uneventful, MAX_UNEVENTFUL)
+        elif self._room_for_first and node.death and node.death.name in FAULTS:
+            self._room_for_first -= 1
+        else:
+            self._retire(node, self._eventful, MAX_EVENTFUL)
+
+    def _retire(self, node: Node, latest: dict[Node, None], limit: int) -> None:
+        latest[node] = None
+        if len(latest) <= limit:
+            return
+        oldest = next(iter(latest))
+        del latest[oldest], self._nodes[oldest]
+        self.omitted += 1
+        if oldest.parent:
+            oldest.parent.children += oldest.children - 1
+        for other in self._nodes if oldest.children else ():
+            if other.parent is oldest:
+                other.parent = oldest.parent

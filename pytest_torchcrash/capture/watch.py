@@ -2,13 +2,15 @@
 
 import contextlib
 import time
+from collections.abc import Callable, Hashable
 
 from pytest_torchcrash.capture import procfs
 from pytest_torchcrash.capture.job import Limits
 from pytest_torchcrash.capture.native import x86_64
 from pytest_torchcrash.capture.native.memory import Memory
 from pytest_torchcrash.capture.procfs import Usage
-from pytest_torchcrash.capture.tree import Tree
+from pytest_torchcrash.capture.stall import Stall
+from pytest_torchcrash.capture.tree import Node, Tree
 from pytest_torchcrash.record.model import StopReason
 
 SAMPLE_SECONDS = 0.25
@@ -17,7 +19,10 @@ _UNINTERRUPTIBLE, _STOPPED = "D", "T"
 
 
 class Watch:
-    def __init__(self, limits: Limits, tree: Tree) -> None:
+    def __init__(
+        self, limits: Limits, tree: Tree, stacks: Callable[[Node], Hashable | None]
+    ) -> None:
+        self._stall = Stall(limits.stall, tree, stacks) if limits.stall else None
         self._limits = limits
         self._tree = tree
         self._usage: dict[int, Usage] = {}
@@ -28,6 +33,11 @@ class Watch:
         self._work = 0.0  # seconds of CPU since then
         self._undisturbed: set[int] = set()  # threads that have not woken since then
 
+    @property
+    def due(self) -> float:
+        """Seconds until `verdict` wants to be asked again."""
+        return min(SAMPLE_SECONDS, self._stall.due) if self._stall else SAMPLE_SECONDS
+
     def verdict(self, written: int) -> StopReason | None:
         """Why to stop the job now, if at all. `written` is the size of its output so far."""
         limits, now = self._limits, self._tree.now()
@@ -35,6 +45,8 @@ class Watch:
             self._sample(now, written)
             if limits.idle and self._quiet >= limits.idle and not self._is_only_asleep():
                 return "idle"
+        if self._stall and self._stall.holds(written):
+            return "stall"
         if limits.timeout and (self._charged if limits.fair else now) >= limits.timeout:
             return "timeout"
         if limits.deadline and time.monotonic() >= limits.deadline:

@@ -1,5 +1,6 @@
-"""The `torchcrash` command."""
+"""The `torchcrash` command. Each subcommand is the function of its name in the module of its name."""
 
+import importlib
 import io
 import sys
 from typing import Any
@@ -7,17 +8,33 @@ from typing import Any
 import click
 
 from pytest_torchcrash import __version__
-from pytest_torchcrash.cli.compare import compare
-from pytest_torchcrash.cli.explain import explain
-from pytest_torchcrash.cli.modes import modes
-from pytest_torchcrash.cli.run import run
 from pytest_torchcrash.cli.speech import fail
 from pytest_torchcrash.errors import TorchcrashError
 
 _BAD_INPUT = 2
+_COMMANDS = (
+    "run",
+    "explain",
+    "snapshot",
+    "compare",
+    "modes",
+)
 
 
 class _Commands(click.Group):
+    """Loads only the command that is asked for: `run` stands in front of people's jobs."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(
+            importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name
+        )
+        return command
+
     def invoke(self, ctx: click.Context) -> Any:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
@@ -32,7 +49,3 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="torchcrash")
 def main() -> None:
     """Find out which process of a PyTorch job died first, of what, and where."""
-
-
-for _command in (run, explain, compare, modes):
-    main.add_command(_command)

@@ -7,15 +7,11 @@ from pathlib import Path
 
 import click
 
-from pytest_torchcrash import simcuda
-from pytest_torchcrash.capture import isolated, target
-from pytest_torchcrash.capture.job import CannotStart, Job, Limits
+from pytest_torchcrash.capture.job import CannotStart, Job, Limits, require_posix
 from pytest_torchcrash.cli.speech import fail, say
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.record.model import Environment
-from pytest_torchcrash.report import phrases
-from pytest_torchcrash.study import bench
-from pytest_torchcrash.study.repeats import MAX_RUNS
+from pytest_torchcrash.study.rates import MAX_RUNS
 
 _OUR_FAULT = 125
 
@@ -43,6 +39,13 @@ def _seconds(context: click.Context, option: click.Parameter, value: float | Non
     help="After S seconds, take every stack and end the whole tree.",
 )
 @click.option(
+    "--stall",
+    type=float,
+    callback=_seconds,
+    metavar="S",
+    help="Do the same after S seconds with no output and no change in any Python stack.",
+)
+@click.option(
     "--repeat",
     type=click.IntRange(1, MAX_RUNS),
     metavar="N",
@@ -53,9 +56,16 @@ def _seconds(context: click.Context, option: click.Parameter, value: float | Non
     type=click.Choice(["simulate"]),
     help="Run on a simulated CUDA runtime, whose kernels compute nothing.",
 )
+@click.option("--no-ptrace", is_flag=True, help="Do not trace. This loses the native stacks.")
 @click.argument("command", metavar="-- CMD...", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
-    out: Path, timeout: float | None, repeat: int | None, cuda: str | None, command: tuple[str, ...]
+    out: Path,
+    timeout: float | None,
+    stall: float | None,
+    repeat: int | None,
+    cuda: str | None,
+    no_ptrace: bool,
+    command: tuple[str, ...],
 ) -> None:
     """Run a command, and record how each of its processes ends.
 
@@ -63,7 +73,7 @@ def run(
     or 127 if the command cannot start.
     """
     try:
-        isolated.require_linux()
+        require_posix()
         from pytest_torchcrash.cli import running
 
         variables = _simulation(command) if cuda else {}
@@ -73,11 +83,14 @@ def run(
             str(folder),
             attached=True,
             variables=variables,
-            limits=Limits(timeout=timeout),
+            limits=Limits(timeout=timeout, stall=stall),
             environment=Environment(simulated=bool(cuda)),
+            ptrace=not no_ptrace,
         )
         if repeat:
-            running.repeatedly(job, folder, repeat)
+            from pytest_torchcrash.cli import repeating
+
+            repeating.repeat(job, folder, repeat)
         running.once(job, folder)
     except CannotStart as error:
         fail(error, error.status)
@@ -86,6 +99,11 @@ def run(
 
 
 def _simulation(command: tuple[str, ...]) -> dict[str, str]:
+    from pytest_torchcrash import simcuda
+    from pytest_torchcrash.capture import target
+    from pytest_torchcrash.report import phrases
+    from pytest_torchcrash.study import bench
+
     variables = simcuda.variables()
     # For a launcher or a shell script, which interpreter will run is not known beforehand.
     if os.path.basename(command[0]).startswith("python") and (python := shutil.which(command[0])):

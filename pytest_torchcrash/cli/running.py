@@ -1,13 +1,11 @@
-"""The work of `torchcrash run`. It imports only on Linux."""
+"""One run of `torchcrash run`. A run that passes loads nothing that only a failure needs."""
 
 import contextlib
 import os
 import re
 import shutil
-import signal
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
@@ -16,26 +14,16 @@ from pytest_torchcrash.capture.job import CannotStart, Job
 from pytest_torchcrash.capture.supervisor import Run, supervise
 from pytest_torchcrash.cli import ending
 from pytest_torchcrash.cli.speech import say
-from pytest_torchcrash.diagnosis import Diagnosis, diagnose
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.record import store
-from pytest_torchcrash.record.model import Record
-from pytest_torchcrash.report import progress, tally, terminal
-from pytest_torchcrash.study import enrich, trial
-from pytest_torchcrash.study.repeats import Tally
-from pytest_torchcrash.study.results import Result
+from pytest_torchcrash.record.model import FAULTS, Record
 
 
-@dataclass
-class _Saved:
-    diagnosis: Diagnosis
+class Saved(NamedTuple):
+    """`folder` is None if the record could not be written."""
+
     run: Run
-    folder: Path | None  # None if the record could not be written
-
-    @property
-    def failed(self) -> bool:
-        failure = self.diagnosis.failure
-        return self.diagnosis.outcome != "pass" and not (failure and failure.signal == "SIGINT")
+    folder: Path | None
 
 
 def new_folder(out: Path, command: tuple[str, ...]) -> Path:
@@ -46,66 +34,72 @@ def new_folder(out: Path, command: tuple[str, ...]) -> Path:
 
 def once(job: Job, folder: Path) -> NoReturn:
     """Save and diagnose first. What is slow comes after, and may be interrupted."""
-    saved = _run(job, folder, folder)
+    saved = run(job, folder)
+    record = saved.run.record
     with contextlib.suppress(KeyboardInterrupt):
-        if saved.failed:
-            say("\n" + terminal.render(saved.diagnosis, saved.folder))
-        _enrich(saved, [], job)
-    ending.as_in(saved.run.record)
+        failed = not _plainly_passed(record) and _explain(saved)
+        if failed or (saved.run.interpreter and not record.environment.target.python):
+            enrich(saved, {folder: failed}, job)
+    ending.as_in(record)
 
 
-def repeatedly(job: Job, folder: Path, times: int) -> NoReturn:
-    """Ends as the first run that failed, or else as the last."""
-    counts = Tally(len(os.sched_getaffinity(0)))
-    shown: _Saved | None = None
-    folders: list[tuple[Path, bool]] = []
-    request = None
+def run(job: Job, folder: Path) -> Saved:
     try:
-        for number in range(1, times + 1):
-            own = files.writable_folder(folder / f"{trial.RUN_PREFIX}{number}")
-            saved = _run(job, own, folder if number == 1 else own)
-            if request := saved.run.request:
-                break  # a run that was told to end is no sample
-            if counts.add(saved.diagnosis):
-                say("\n" + terminal.render(saved.diagnosis, saved.folder) + "\n")
-            say(f"torchcrash: run {number} of {times}: {saved.diagnosis.outcome}")
-            if saved.folder:
-                folders.append((saved.folder, saved.failed))
-            shown = shown if shown and shown.failed else saved
-    except KeyboardInterrupt:
-        request = signal.SIGINT
-    if shown:
-        result = counts.onto(Result("", "", "passed").with_diagnosis(shown.diagnosis))
-        say("\n".join(["", *tally.lines(result), f"Records are in {folder}"]))
-        if not request:
-            with contextlib.suppress(KeyboardInterrupt):
-                _enrich(shown, folders, job)
-            ending.as_in(shown.run.record)
-    ending.by_signal(request or signal.SIGINT)
-
-
-def _run(job: Job, folder: Path, unused_if_it_cannot_start: Path) -> _Saved:
-    try:
-        run = supervise(replace(job, folder=str(folder.absolute())))
+        done = supervise(replace(job, folder=str(folder.absolute())), _warm_up)
     except CannotStart:
-        shutil.rmtree(unused_if_it_cannot_start, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
         raise
-    saved = _save(run.record, folder)
-    return _Saved(diagnose(run.record), run, folder if saved else None)
+    return Saved(done, folder if _save(done.record, folder) else None)
 
 
-def _enrich(shown: _Saved, others: list[tuple[Path, bool]], job: Job) -> None:
-    """Ask once, and add the answers to `shown` and to the others, of which some failed."""
-    python = shown.run.interpreter
-    if not python or not shown.folder:
-        return
-    failed = dict(others) | {shown.folder: shown.failed}
+def _warm_up() -> None:
+    """Load now what a failure needs, so that its diagnosis comes at once."""
+    from pytest_torchcrash.capture import pystacks, snapshot  # noqa: F401
+    from pytest_torchcrash.catalog import modes
+    from pytest_torchcrash.report import terminal  # noqa: F401
+
+    pystacks.reader()
+    modes.bundled()
+
+
+def _plainly_passed(record: Record) -> bool:
+    faulted = any(each.death and each.death.name in FAULTS for each in record.processes)
+    return record.processes[0].exit_code == 0 and not record.stop and not faulted
+
+
+def _explain(saved: Saved) -> bool:
+    """Print the diagnosis. False if there is none to print: Ctrl-C is no failure."""
     try:
-        target = enrich.add_target(python, job.variables, failed, import_torch=False)
-        if shown.failed and target and target.torch:
+        from pytest_torchcrash.diagnosis import diagnose
+        from pytest_torchcrash.report import terminal
+
+        diagnosis = diagnose(saved.run.record)
+        failure = diagnosis.failure
+        if diagnosis.outcome == "pass" or (failure and failure.signal == "SIGINT"):
+            return False
+        say("\n" + terminal.render(diagnosis, saved.folder))
+    except Exception as error:  # a fault of ours must not change how the job is seen to end
+        say(f"torchcrash: the diagnosis failed ({error!r}). The record is in {saved.folder}.")
+    return True
+
+
+def enrich(shown: Saved, failed: dict[Path, bool], job: Job) -> None:
+    """Ask the interpreter once. `failed` says of each record's folder whether its run did."""
+    from pytest_torchcrash.report import progress
+    from pytest_torchcrash.study import enrich as add
+
+    python, record = shown.run.interpreter, shown.run.record
+    if not shown.folder:
+        return
+    if (with_gpus := shown.run.with_gpus(record)) != record:
+        _save(with_gpus, shown.folder)
+    try:
+        target = python and add.add_target(python, job.variables, failed, import_torch=False)
+        # A job that was told to end has no time to spare, and neither has whoever told it.
+        if python and target and target.torch and failed[shown.folder] and not shown.run.request:
             with progress.status("Adding versions and collect_env to the record. Ctrl-C skips it."):
-                enrich.add_target(python, job.variables, failed, import_torch=True)
-                enrich.add_collect_env(python, filter(failed.get, failed))
+                add.add_target(python, job.variables, failed, import_torch=True)
+                add.add_collect_env(python, filter(failed.get, failed))
     except TorchcrashError as error:
         say(f"torchcrash: {error}")
 

@@ -15,7 +15,7 @@ from pytest_torchcrash.capture import target
 from pytest_torchcrash.errors import TorchcrashError, suggestion
 from pytest_torchcrash.study import results
 from pytest_torchcrash.study.bench import Cuda
-from pytest_torchcrash.study.repeats import MAX_RUNS
+from pytest_torchcrash.study.rates import MAX_RUNS
 
 DEFAULT_TARGET = "default"
 _DEFAULT_OUT = "torchcrash-results"

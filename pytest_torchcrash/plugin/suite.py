@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from pytest_torchcrash import files
-from pytest_torchcrash.capture import isolated
+from pytest_torchcrash.capture.job import require_posix
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.plugin import options as option_reader
 from pytest_torchcrash.plugin.collection import Collection
@@ -71,7 +71,7 @@ class Suite:
             self._baseline = msgspec.json.decode(sent[_BASELINE], type=Results | None)
         elif not config.getoption("collectonly"):
             with _as_usage_errors():
-                isolated.require_linux()
+                require_posix()
                 if options.baseline:
                     self._baseline = _baseline(options.baseline, options.pythons)
                 files.writable_folder(options.out)

@@ -1,6 +1,6 @@
 """The record's data model. Times are seconds since the run began."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -10,7 +10,7 @@ FORMAT_VERSION = 1
 
 Outcome = Literal["pass", "crash", "hang", "error"]
 Role = Literal["main", "rank", "worker", "child"]
-StopReason = Literal["timeout", "idle", "deadline"]
+StopReason = Literal["timeout", "stall", "idle", "deadline"]
 
 FAULTS = frozenset({"SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE", "SIGTRAP", "SIGSYS"})
 
@@ -57,6 +57,38 @@ class Signal(_Data, frozen=True):
     core: int | None = None
     pinned: bool = False
     stack_pointer: int | None = None
+    sender_name: str | None = None
+    oom_kill: Annotated[
+        bool | None,
+        msgspec.Meta(description="Whether the cgroup's count of OOM kills rose with it."),
+    ] = None
+
+
+class Resources(_Data, frozen=True):
+    """What was in use when a process failed. Memory is in bytes.
+
+    `resident` and `descriptors` are the process's, and `available` is the machine's memory. The
+    cgroup is the one with the lowest limit around the process.
+    """
+
+    resident: int | None = None
+    descriptors: int | None = None
+    available: int | None = None
+    cgroup_used: int | None = None
+    cgroup_limit: int | None = None
+    shm_used: int | None = None
+    shm_size: int | None = None
+
+
+class Gpu(_Data, frozen=True):
+    """A GPU just after the first failure, as nvidia-smi gives it. Memory is in bytes."""
+
+    index: int
+    name: str
+    memory_used: int | None = None
+    memory_size: int | None = None
+    celsius: int | None = None
+    uncorrected_errors: int | None = None
 
 
 class Process(_Data, frozen=True):
@@ -83,6 +115,7 @@ class Process(_Data, frozen=True):
     handled: tuple[Signal, ...] = ()
     threads: tuple[Thread, ...] = ()
     collecting: bool | None = None
+    resources: Resources | None = None
     limits: dict[str, int | None] = {}
     notes: tuple[str, ...] = ()
 
@@ -90,7 +123,8 @@ class Process(_Data, frozen=True):
 class Stop(_Data, frozen=True):
     """Why and when the supervisor ended the tree.
 
-    `timeout`: its time ran out. `idle`: nothing in it was making progress. `deadline`: the test
+    `timeout`: its time ran out. `stall`: neither its output nor a Python stack changed.
+    `idle`: nothing in it was making progress. `deadline`: the test
     runner's own limit was about to strike.
     """
 
@@ -151,9 +185,14 @@ class Record(_Data, frozen=True):
     command: tuple[str, ...] = ()
     directory: str | None = None
     script: ScriptText | None = None
+    host: str | None = None
     began: str | None = None
     duration: float | None = None
     stop: Stop | None = None
+    unfinished: Annotated[
+        bool, msgspec.Meta(description="It was written while the command still ran.")
+    ] = False
+    gpus: tuple[Gpu, ...] = ()
     processes: tuple[Process, ...] = ()
     omitted_processes: int = 0
     environment: Environment = Environment()

@@ -11,6 +11,7 @@ from pytest_torchcrash.record.model import FORMAT_VERSION, Record
 
 RECORD_FILE = "record.json"
 OUTPUT_FILE = "output.log"
+SNAPSHOT_FILE, SNAPSHOT_REQUEST = "snapshot.json", "snapshot.request"
 LIMIT_MIB = 256
 
 
@@ -19,9 +20,9 @@ class _Versioned(msgspec.Struct):
     processes: msgspec.Raw = msgspec.Raw()
 
 
-def save(record: Record, folder: Path) -> None:
+def save(record: Record, folder: Path, name: str = RECORD_FILE) -> None:
     encoded = msgspec.json.format(msgspec.json.encode(record), indent=1)
-    files.write_atomically(folder / RECORD_FILE, encoded + b"\n")
+    files.write_atomically(folder / name, encoded + b"\n")
 
 
 def load(path: Path) -> Record:

@@ -1,6 +1,5 @@
 """Running a script, once or many times, and judging it by its header or by a baseline."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -56,7 +55,7 @@ def _before(blank: Result, baseline: Results | None) -> Result | None:
 def _run(script: Script, blank: Result, folder: Path, plan: Plan, old: Result | None) -> Checked:
     mode, expectation = modes.of_script(script.path), script.settings.expectation(plan.bench.target)
     hung_before = old is not None and old.outcome == "hang"
-    tally = Tally(len(os.sched_getaffinity(0)))
+    tally = Tally()
     shown: list[tuple[Verdict, Path]] = []
     trial.clear(plan.out / folder)
     for number in range(1, plan.repeat + 1):

@@ -1,7 +1,6 @@
 """Two runs paired script by script, whether each is a suite's results, records or a log."""
 
 import contextlib
-import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -112,7 +111,7 @@ def _name(record: Record, path: Path) -> str:
 
 
 def _counted(name: str, runs: list[Record]) -> Result:
-    tally = Tally(os.cpu_count() or 1)
+    tally = Tally(cores=1)  # the records do not say how many there were
     diagnoses = [diagnose(record) for record in runs]
     for diagnosis in diagnoses:
         tally.add(diagnosis)

@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 ALPHA = 0.05
+MAX_RUNS = 10_000
 
 
 class Rate(NamedTuple):

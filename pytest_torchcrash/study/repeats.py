@@ -1,5 +1,6 @@
 """Many cold runs of one command: how often it fails, in which ways, and what that suggests."""
 
+import os
 from collections import Counter
 
 from msgspec.structs import replace
@@ -8,15 +9,15 @@ from pytest_torchcrash.diagnosis import Diagnosis
 from pytest_torchcrash.study.rates import ALPHA
 from pytest_torchcrash.study.results import Group, Result
 
-MAX_RUNS = 10_000
 _MIN_ON_ONE_CORE = 3
 
 
 class Tally:
-    """`cores` is how many the runs could choose from."""
+    """`cores` is how many the runs could choose from, by default as many as we can."""
 
-    def __init__(self, cores: int) -> None:
-        self._cores = cores
+    def __init__(self, cores: int | None = None) -> None:
+        own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+        self._cores = cores or own
         self._kinds: Counter[Group] = Counter()
         self._fault_cores: list[int | None] = []
         self._fault_signatures: set[str | None] = set()

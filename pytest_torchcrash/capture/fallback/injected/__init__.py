@@ -1,0 +1,1 @@
+"""The folder that the fallback puts on PYTHONPATH."""

@@ -1,0 +1,71 @@
+"""A tree, as far as it has come, as a record."""
+
+import os
+import time
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from pytest_torchcrash import __version__
+from pytest_torchcrash.capture import machine, procfs, sources
+from pytest_torchcrash.capture.job import Job
+from pytest_torchcrash.capture.tree import Tree
+from pytest_torchcrash.files import encodable
+from pytest_torchcrash.record.model import FORMAT_VERSION, Record, Stop
+
+
+class Draft(NamedTuple):
+    """A record made without touching the disk, and what it takes to complete it.
+
+    `interpreter` is the one that ran torch, if one was seen.
+    """
+
+    record: Record
+    directories: tuple[str, ...]
+    interpreter: str | None
+    has_failure: bool
+
+    def with_sources(self) -> Record:
+        processes = tuple(
+            replace(process, threads=tuple(sources.annotate(t, folder) for t in process.threads))
+            for process, folder in zip(self.record.processes, self.directories, strict=True)
+        )
+        return replace(self.record, processes=processes)
+
+
+def opening(job: Job, variables: dict[str, str]) -> Record:
+    """What is known before the command starts."""
+    now = time.time()
+    return Record(
+        version=FORMAT_VERSION,
+        torchcrash=__version__,
+        command=tuple(map(encodable, job.command)),
+        directory=encodable(job.directory or procfs.directory(os.getpid())) or None,
+        script=sources.script(job.command, job.directory or "."),
+        host=encodable(os.uname().nodename),
+        began=time.strftime(f"%Y-%m-%dT%H:%M:%S.{int(now % 1 * 1000):03}+00:00", time.gmtime(now)),
+        environment=replace(
+            job.environment,
+            system=machine.system(),
+            variables=machine.allowed(variables),
+            limits=procfs.limits(os.getpid()) | ({} if job.attached else {"core_file": 0}),
+        ),
+    )
+
+
+def draft(start: Record, tree: Tree, stop: Stop | None, unfinished: bool) -> Draft:
+    nodes = tree.nodes
+    record = replace(
+        start,
+        duration=tree.now(),
+        stop=stop,
+        unfinished=unfinished,
+        processes=tuple(node.freeze() for node in nodes),
+        omitted_processes=tree.omitted,
+        notes=tuple(tree.notes),
+    )
+    pythons = [node for node in nodes if node.interpreter]
+    chosen = min(pythons, key=lambda node: not node.has_torch, default=None)
+    directories = tuple(node.directory for node in nodes)
+    has_failure = bool(stop) or any(node.resources for node in nodes)
+    return Draft(record, directories, chosen.interpreter if chosen else None, has_failure)

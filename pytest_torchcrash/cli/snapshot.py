@@ -1,0 +1,26 @@
+"""`torchcrash snapshot`"""
+
+from pathlib import Path
+
+import click
+
+from pytest_torchcrash.cli.speech import say
+from pytest_torchcrash.report import progress, standstill
+from pytest_torchcrash.study import snapshots
+
+
+@click.command()
+@click.argument(
+    "folder", type=click.Path(path_type=Path, readable=False), default="torchcrash-results"
+)
+def snapshot(folder: Path) -> None:
+    """Show where each process of a running job is, and let it go on.
+
+    FOLDER is a run's, or the --out folder of `torchcrash run` (default: torchcrash-results). Jobs
+    on other hosts answer too, if they share it.
+    """
+    with progress.status("Waiting for the jobs to answer"):
+        taken, silent = snapshots.take(folder)
+    click.echo("\n\n".join(standstill.render(record, path) for path, record in taken.items()))
+    for each in silent:
+        say(f"torchcrash: {each}: no answer. Its supervisor is gone, or stopped.")

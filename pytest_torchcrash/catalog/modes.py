@@ -14,7 +14,17 @@ from pytest_torchcrash.record.model import Outcome, Role
 
 MODE_FILE = "mode.toml"
 Confidence = Literal["certain", "likely", "suspected"]
-PATTERN_KEYS = ("top", "frames", "cycle", "other_threads", "python", "error", "output", "mapping")
+PATTERN_KEYS = (
+    "top",
+    "caller",
+    "frames",
+    "cycle",
+    "other_threads",
+    "python",
+    "error",
+    "output",
+    "mapping",
+)
 
 _LIMIT_MIB = 1
 
@@ -28,8 +38,11 @@ class Conditions(Table, frozen=True):
     forked: bool | None = None
     collecting: bool | None = None
     overflow: bool | None = None
+    truncated: bool | None = None
+    corrupt: bool | None = None
     min_depth: int | None = None
     top: Words | None = None
+    caller: Words | None = None
     frames: Words | None = None
     cycle: Words | None = None
     other_threads: Words | None = None

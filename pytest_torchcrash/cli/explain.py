@@ -1,25 +1,34 @@
 """`torchcrash explain`"""
 
+import sys
 from pathlib import Path
 
 import click
 
+from pytest_torchcrash.cli.speech import say
 from pytest_torchcrash.diagnosis import diagnose
-from pytest_torchcrash.report import summary_json, terminal
+from pytest_torchcrash.report import progress, summary_json, terminal
 from pytest_torchcrash.study import inputs
 
 
 @click.command()
-@click.argument("path", type=click.Path(path_type=Path, readable=False))
+@click.argument("path", type=click.Path(path_type=Path, readable=False, allow_dash=True))
 @click.option("--json", "as_json", is_flag=True, help="Print one object about the first failure.")
 def explain(path: Path, as_json: bool) -> None:
     """Say who died first, of what, where and why.
 
-    PATH is a record.json, or a folder with records in it. Of several records, each failure is
-    shown, and --json describes the latest.
+    PATH is a log (gdb, a traceback, a job's whole output; also gzipped), a record.json, a folder
+    with records in it, a report's zip, or - for standard input. Of several records, each failure
+    is shown, and --json describes the latest. Exits 0 if PATH could be read, and 2 if not.
     """
-    diagnoses = [(diagnose(record), file) for record, file in inputs.load(path)]
-    shown = [pair for pair in diagnoses if pair[0].outcome != "pass"] or diagnoses[-1:]
+    if path == inputs.STDIN and sys.stdin and sys.stdin.isatty():
+        say("Paste the log, then press Ctrl-D.")
+        found = inputs.load(path)
+    else:
+        with progress.status(f"Reading {path}") as update:
+            found = inputs.load(path, update)
+    diagnoses = [(diagnose(record), file) for record, file in found]
+    shown = [pair for pair in diagnoses if pair[0].failure] or diagnoses[-1:]
     if as_json:
         click.echo(summary_json.render(shown[-1][0]))
     else:

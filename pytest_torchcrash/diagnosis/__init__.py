@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pytest_torchcrash.catalog import modes as catalogue
 from pytest_torchcrash.catalog.modes import Mode
-from pytest_torchcrash.diagnosis import collateral, facts, matching, signature
+from pytest_torchcrash.diagnosis import collateral, facts, hearsay, matching, signature
 from pytest_torchcrash.diagnosis.collateral import Collateral
 from pytest_torchcrash.diagnosis.failure import Failure, first
 from pytest_torchcrash.diagnosis.matching import Candidate
@@ -28,7 +28,7 @@ class Diagnosis:
 
 def diagnose(record: Record, modes: Iterable[Mode] | None = None) -> Diagnosis:
     """Diagnose `record` against `modes`, by default the bundled ones."""
-    outcome, failure = first(record)
+    outcome, failure = hearsay.first(record) if record.log else first(record)
     if failure is None:
         return Diagnosis(record, outcome)
     known = catalogue.bundled() if modes is None else modes

@@ -9,12 +9,12 @@ from pytest_torchcrash.diagnosis.failure import Failure
 from pytest_torchcrash.logs import tracebacks
 from pytest_torchcrash.record.model import FAULTS, Process, Record
 
-Fate = Literal["ended", "died", "lost peer", "exited", "hung", "waited"]
+Fate = Literal["ended", "died", "lost peer", "exited", "raised", "hung", "waited"]
 
 
 @dataclass(frozen=True)
 class Collateral:
-    """`ended` means by another process of the tree, `by`. `hung` and `waited` were stopped."""
+    """`ended` means by another process of the tree, `by` if known. `hung` and `waited` were stopped."""
 
     process: Process
     fate: Fate
@@ -22,6 +22,8 @@ class Collateral:
 
 
 def after(first: Failure, record: Record) -> tuple[Collateral, ...]:
+    if record.log:
+        return tuple(filter(None, (_as_told(each, first) for each in record.processes)))
     printed = tracebacks.parse(record.output)
     hung = hangs.culprit(record) if record.stop else None
     found = []
@@ -47,3 +49,17 @@ def after(first: Failure, record: Record) -> tuple[Collateral, ...]:
             lost = process.rank is not None and any(map(failures.has_lost_peer, own))
             found.append(Collateral(process, "lost peer" if lost else "exited"))
     return tuple(found)
+
+
+def _as_told(process: Process, first: Failure) -> Collateral | None:
+    """In a log. One that only passed on the news is a bystander, and is named as that."""
+    raised = process.raised
+    if process is first.process:
+        return None
+    if failures.has_lost_peer(raised):
+        return Collateral(process, "lost peer")
+    if raised and raised.fatal and not raised.secondhand and process.rank is not None:
+        return Collateral(process, "raised")
+    if process.death:
+        return Collateral(process, "ended" if process.dismissed else "died")
+    return Collateral(process, "exited") if process.exit_code else None

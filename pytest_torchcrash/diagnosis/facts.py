@@ -21,8 +21,11 @@ class Facts:
     forked: bool | None
     collecting: bool | None
     overflow: bool | None
+    truncated: bool
+    corrupt: bool
     depth: int
     top: tuple[NativeFrame, ...]
+    caller: tuple[NativeFrame, ...]
     frames: tuple[NativeFrame, ...]
     cycle: tuple[NativeFrame, ...]
     other_threads: tuple[NativeFrame, ...]
@@ -44,7 +47,7 @@ def is_overflow(failure: Failure) -> bool | None:
 
 def gather(outcome: Outcome, failure: Failure, record: Record) -> Facts:
     process, native, error = failure.process, failure.native, failure.error
-    telling = (
+    telling = tuple(
         f for f in native.frames if not frames.is_c_library(f) and frames.kind(f) != "runtime"
     )
     in_collector = any(_COLLECTOR.match(frame.function or "") for frame in native.frames)
@@ -56,8 +59,11 @@ def gather(outcome: Outcome, failure: Failure, record: Record) -> Facts:
         forked=None if failure.raised_in_worker else process.forked,
         collecting=in_collector or process.collecting,
         overflow=is_overflow(failure),
+        truncated=not native.complete,
+        corrupt=failure.thread is not None and failure.thread.corrupt,
         depth=native.depth,
-        top=tuple(telling)[:1],
+        top=telling[:1],
+        caller=telling[1:2],
         frames=native.frames,
         cycle=native.cycle,
         other_threads=tuple(
@@ -68,6 +74,7 @@ def gather(outcome: Outcome, failure: Failure, record: Record) -> Facts:
         ),
         python=tuple(map(frames.python_text, failure.python.frames)),
         error=(f"{error.type}: {error.message}",) if error else (),
-        output=(record.output,),
+        # A log's record may have had to cut the passage itself.
+        output=(record.output, *filter(None, [process.message])),
         mapping=(f"{mapping.permissions} {mapping.path or ''}".strip(),) if mapping else (),
     )

@@ -1,21 +1,18 @@
 """The outcome of a run, and its first failure."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from pytest_torchcrash.diagnosis import hangs
 from pytest_torchcrash.logs import tracebacks
-from pytest_torchcrash.logs.tracebacks import Traceback
+from pytest_torchcrash.record.exceptions import Traceback, tells_of_lost_peer
 from pytest_torchcrash.record.model import FAULTS, Outcome, Process, Record, Role, Thread
 from pytest_torchcrash.record.stack import NativeFrame, PythonFrame, Stack
 
 Kind = Literal["fault", "killed", "error", "hang"]
 
-_LOST_PEER = re.compile(
-    r"Connection (closed|reset) by peer|remote process exited|Broken pipe|failed to recv, got 0"
-)
-_REPORTS_ANOTHER = re.compile(r"(ChildFailedError|ProcessExitedException|CalledProcessError)$")
 _SHELL_STATUS = {"SIGHUP": 129, "SIGQUIT": 131, "SIGKILL": 137, "SIGTERM": 143}
 _TOLD_OF_A_KILL = r"\b{name}\b|BrokenProcessPool|TerminatedWorkerError|\bKilled\b"
 _NO_FAILURE = ("SIGPIPE", "SIGINT")
@@ -31,7 +28,9 @@ class Failure:
 
     @property
     def signal(self) -> str | None:
-        return self.process.death.name if self.process.death and self.kind != "hang" else None
+        if self.kind == "hang" or self.process.dismissed:
+            return None
+        return self.process.death.name if self.process.death else None
 
     @property
     def raised_in_worker(self) -> bool:
@@ -50,7 +49,10 @@ class Failure:
         """The thread that faulted. A signal from elsewhere picks any, so then the main one."""
         death = self.process.death
         if self.kind == "error":
-            return None
+            # The C++ frames of an exception, if a log has them.
+            return self.process.threads[0] if self.process.raised and self.process.threads else None
+        if not death and self.kind == "fault":
+            return next(iter(hangs.at_work(self.process)), None)
         if death and self.kind == "fault":
             for thread in self.process.threads:
                 if thread.tid == death.tid:
@@ -76,7 +78,7 @@ def moment(process: Process) -> float:
 
 
 def has_lost_peer(error: Traceback | None) -> bool:
-    return error is not None and bool(_LOST_PEER.search(error.message.partition("\n")[0]))
+    return error is not None and tells_of_lost_peer(error.message)
 
 
 def first(record: Record) -> tuple[Outcome, Failure | None]:
@@ -102,12 +104,12 @@ def first(record: Record) -> tuple[Outcome, Failure | None]:
     return "error", earliest
 
 
-def error_of(process: Process, printed: list[Traceback]) -> Traceback | None:
+def error_of(process: Process, printed: Sequence[Traceback]) -> Traceback | None:
     """The printed exception that ended a process, as far as the output tells."""
     fatal = [error for error in printed if error.fatal]
     if process.rank is not None and (own := [e for e in fatal if e.rank == process.rank]):
         return own[-1]
-    telling = [error for error in fatal if not _REPORTS_ANOTHER.search(error.type)]
+    telling = [error for error in fatal if not error.from_launcher]
     if process.role == "main":
         return next(reversed(telling or fatal), None)
     unclaimed = (error for error in telling if error.rank is None and not has_lost_peer(error))
@@ -130,7 +132,9 @@ def _order(failure: Failure) -> tuple[bool, float]:
     return has_lost_peer(failure.error), moment(failure.process)
 
 
-def _other_failure(process: Process, record: Record, printed: list[Traceback]) -> Failure | None:
+def _other_failure(
+    process: Process, record: Record, printed: Sequence[Traceback]
+) -> Failure | None:
     death, is_root = process.death, process is record.processes[0]
     if _faulted(process) or _was_told_to_end(process, record):
         return None

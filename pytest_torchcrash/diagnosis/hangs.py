@@ -4,7 +4,7 @@ import enum
 import itertools
 import re
 
-from pytest_torchcrash.diagnosis.frames import native_text, python_text
+from pytest_torchcrash.diagnosis.frames import is_c_library, kind, native_text, python_text
 from pytest_torchcrash.record.model import Process, Record, Thread
 
 _HELPER = re.compile(r"multiprocessing\.resource_tracker|torch_shm_manager")
@@ -20,6 +20,13 @@ _BLOCKING = re.compile(
 _LAUNCHING = re.compile(r"/torch/(distributed/elastic/|multiprocessing/spawn\.py)")
 _DESTRUCTOR = re.compile(r"::~\w")
 _WAIT_CALL = re.compile(r"_*(GI_+)?(wait(4|3|pid|id)?|sigsuspend|sigtimedwait) in ")
+_ASLEEP = re.compile(
+    r"\w*(futex|cond_(timed|clock)?wait|cvwait|lll_lock_wait|sem_(timed)?wait|nanosleep|sched_yield"
+    r"|barrier_wait|workq_kernreturn|mach_msg|pthread_(clock)?join|syscall_cancel|do_wait|do_spin)"
+    r"|_*(GI_+)?(libc_)?(p?poll|epoll_p?wait|p?select|accept4?|read|write|recv\w*|wait(4|pid)?"
+    r"|syscall|pause|kevent)\b|__kmp_\w*(wait|sleep|suspend)"
+)
+_THREAD_POOL = re.compile(r"libgomp|libi?omp")
 
 
 class State(enum.IntEnum):
@@ -33,8 +40,25 @@ class State(enum.IntEnum):
 
 
 def main_thread(process: Process) -> Thread | None:
-    own = (thread for thread in process.threads if thread.tid == process.pid)
+    own = (thread for thread in process.threads if process.pid and thread.tid == process.pid)
     return next(own, process.threads[0] if process.threads else None)
+
+
+def is_idle(thread: Thread) -> bool:
+    """Whether its native stack shows it waiting, in the kernel or in a pool of threads."""
+    stack = thread.native.frames
+    if any(_ASLEEP.match(frame.function or "") for frame in stack[:4]):
+        return True
+    in_pool = [bool(_THREAD_POOL.match(frame.library or "")) for frame in stack]
+    others = (frame for frame, pooled in zip(stack, in_pool, strict=True) if not pooled)
+    only_runtime = all(is_c_library(frame) or kind(frame) == "runtime" for frame in others)
+    return any(in_pool) and only_runtime and thread.native.complete
+
+
+def at_work(process: Process) -> list[Thread]:
+    """The threads that were not waiting, one with a corrupt stack first."""
+    busy = [thread for thread in process.threads if thread.native.frames and not is_idle(thread)]
+    return sorted(busy, key=lambda thread: not thread.corrupt)
 
 
 def state(process: Process) -> State:

@@ -17,9 +17,12 @@ _FLAGS = {
     "forked": ("the process was forked", "the process was not forked"),
     "collecting": ("the garbage collector was running", "the garbage collector was not running"),
     "overflow": ("the fault is at the end of the stack", "the fault is not on the stack"),
+    "truncated": ("the outer end of the stack is missing", "the stack is whole"),
+    "corrupt": ("the debugger calls the stack corrupt", "the stack is not called corrupt"),
 }
 _PLACES = {
     "top": "the innermost frame is {}",
+    "caller": "it was called by {}",
     "frames": "the stack has {}",
     "cycle": "the recursion runs through {}",
     "other_threads": "another thread is in {}",
@@ -79,9 +82,16 @@ def _test(conditions: Conditions, facts: Facts) -> Iterator[str | None]:
             yield next((_PLACES[key].format(quote) for quote in quotes if quote), None)
 
 
+def _name(frame: NativeFrame) -> str:
+    if frame.function:
+        return shorten(frame.function)
+    if frame.library:
+        return f"a function of {frame.library}"
+    return "no known code" + ("" if frame.address is None else f", at {frame.address:#x}")
+
+
 def _quote(pattern: str, subject: NativeFrame | str) -> str | None:
     if isinstance(subject, NativeFrame):
-        name = shorten(subject.function) if subject.function else f"a function of {subject.library}"
-        return name if re.search(pattern, native_text(subject)) else None
+        return _name(subject) if re.search(pattern, native_text(subject)) else None
     found = re.search(pattern, subject, re.MULTILINE)
     return found and " ".join(found[0].split())[:_MAX_QUOTE]

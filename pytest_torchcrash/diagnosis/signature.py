@@ -14,12 +14,13 @@ def of(failure: Failure) -> str:
     innermost = [frame.function for frame in python[:1]]
     if failure.kind == "error":
         code = failure.process.exit_code
-        label = failure.error.type if failure.error else failure.signal or f"exit {code}"
+        status = "exit" if code is None else f"exit {code}"
+        label = failure.error.type if failure.error else failure.signal or status
         return f"{label} in {innermost[0]}" if innermost else label
-    label = failure.signal or "hang"
+    label = failure.signal or ("hang" if failure.kind == "hang" else "crash")
     if failure.kind == "killed":
         return label  # where it happened to be says nothing about why
-    if native.cycle and (native.depth >= DEEP or is_overflow(failure)):
+    if native.cycle and (native.depth >= DEEP or is_overflow(failure) or not native.complete):
         # Which frame meets the end of the stack is chance, and so is where the cycle starts.
         telling = [frame for frame in native.cycle if not frames.kind(frame)] or native.cycle
         return f"{label} in recursion of {', '.join(sorted(set(map(_name, telling))))}"

@@ -62,9 +62,13 @@ def _attribute(texts: list[str], pasted: bool) -> list[Written]:
             written.append((origin, first))
             at = len(written) - 1
         for other in others:
+            writer, piece = prefixes.strip(other, origin._replace(rank=None))
+            if writer == written[at][0]:  # mpirun labels each piece as it arrives
+                written[at] = writer, lines.bounded(written[at][1] + piece)
+                continue
             if written[at][0] != Origin():
                 broken.append(at)
-            written.append(prefixes.strip(other, origin._replace(rank=None)))
+            written.append((writer, piece))
             at = len(written) - 1
     if learned := prefixes.learn(text for _, text in written):
         return [_without(learned, *each) for each in written]

@@ -4,7 +4,6 @@ import re
 from typing import NamedTuple
 
 MAX_LINE = 16_384
-TRACEBACK = "Traceback (most recent call last)"
 
 
 class Origin(NamedTuple):

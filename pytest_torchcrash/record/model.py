@@ -4,11 +4,14 @@ from typing import Literal
 
 import msgspec
 
+from pytest_torchcrash.record.exceptions import Traceback
 from pytest_torchcrash.record.stack import NativeFrame, PythonFrame, Stack
 
 FORMAT_VERSION = 1
 
-Outcome = Literal["pass", "crash", "hang", "error"]
+RunOutcome = Literal["pass", "crash", "hang", "error"]
+# A log that shows no failure does not show a pass.
+Outcome = Literal[RunOutcome, "unknown"]
 Role = Literal["main", "rank", "worker", "child"]
 StopReason = Literal["timeout", "idle", "deadline"]
 
@@ -20,13 +23,18 @@ class _Data(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Thread(_Data, frozen=True):
-    """One thread's stacks. `running` is true if it was outside any system call."""
+    """One thread's stacks. `running` is true if it was outside any system call.
+
+    A debugger gives it a `number`, and calls its native stack `corrupt` if it has to give up.
+    """
 
     tid: int | None = None
     name: str | None = None
     running: bool | None = None
     native: Stack[NativeFrame] = Stack()
     python: Stack[PythonFrame] = Stack()
+    number: int | None = None
+    corrupt: bool = False
 
 
 class Mapping(_Data, frozen=True):
@@ -66,6 +74,9 @@ class Process(_Data, frozen=True):
     the run ended. `handled` has the first of each termination request that it caught. `forked`
     means that it still ran its parent's program. `threads` is filled for a process that died or
     was stopped, and `collecting` then says whether Python's garbage collector was at work.
+
+    A log tells three more things: the exception that the process `raised`, the `message` that came
+    with its death, and whether its launcher `dismissed` it.
     """
 
     pid: int | None = None
@@ -85,6 +96,9 @@ class Process(_Data, frozen=True):
     collecting: bool | None = None
     limits: dict[str, int | None] = {}
     notes: tuple[str, ...] = ()
+    raised: Traceback | None = None
+    message: str | None = None
+    dismissed: bool = False
 
 
 class Stop(_Data, frozen=True):
@@ -139,11 +153,20 @@ class ScriptText(_Data, frozen=True):
     text: str
 
 
+class Log(_Data, frozen=True):
+    """The text from which a record was read: the `formats` in which it told of failures."""
+
+    formats: tuple[str, ...] = ()
+
+
 class Record(_Data, frozen=True):
     """One run of a command. The first of `processes` is the command itself.
 
     `output` is the head and tail of both streams. `omitted_processes` counts those that ended
     well and were dropped to bound the record. `notes` say what could not be captured, and why.
+
+    A record that was read from a `log` has no times. Its processes are those that the log tells of,
+    in the order of their first mention, and its output is the log's cleaned-up text, cut likewise.
     """
 
     version: int
@@ -158,4 +181,5 @@ class Record(_Data, frozen=True):
     omitted_processes: int = 0
     environment: Environment = Environment()
     output: str = ""
+    log: Log | None = None
     notes: tuple[str, ...] = ()

@@ -17,6 +17,7 @@ LIMIT_MIB = 256
 class _Versioned(msgspec.Struct):
     version: int
     processes: msgspec.Raw = msgspec.Raw()
+    log: msgspec.Raw = msgspec.Raw()
 
 
 def save(record: Record, folder: Path) -> None:
@@ -42,7 +43,7 @@ def parse(text: str, origin: str) -> Record:
                 f"{origin}: the record has format version {head.version}, and this release reads"
                 f" up to {FORMAT_VERSION}. Upgrade pytest-torchcrash."
             )
-        if head.version < 1 or not head.processes:
+        if head.version < 1 or not (head.processes or head.log):
             raise TorchcrashError(f"{origin}: not a torchcrash record: it lists no processes.")
         return msgspec.json.decode(text, type=Record)
     except msgspec.ValidationError as error:

@@ -1,11 +1,29 @@
 """What a diagnosis has to say beside the stacks, as labelled paragraphs for every format."""
 
+import re
+import shlex
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_torchcrash.diagnosis import Diagnosis
+from pytest_torchcrash.diagnosis import Diagnosis, frames, gaps, hangs
+from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.record.model import Record
+from pytest_torchcrash.record.stack import PythonFrame
 from pytest_torchcrash.report import phrases
 
 _MAX_COLLATERAL = 6
+_GAPS: dict[gaps.Gap, str] = {
+    "failure": "a signal, an uncaught exception or an exit status that says what went wrong",
+    "culprit": "which process failed first, and how",
+    "signal": "the signal (gdb names it above the backtrace)",
+    "sender": "who sent the signal, which alone does not prove a lack of memory",
+    "native": "the failed process's native stack",
+    "python": "the line of Python that it was running",
+    "exception": "what made the process exit",
+    "others": "what the other processes were doing",
+}
+_KERNEL_LOG = "sudo dmesg -T | grep -i 'killed process'"
+_WINDOWS_PATH = re.compile(r'File "[A-Za-z]:\\')
 
 
 class Finding(NamedTuple):
@@ -19,11 +37,13 @@ class Finding(NamedTuple):
 def of(diagnosis: Diagnosis) -> list[Finding]:
     record, failure = diagnosis.record, diagnosis.failure
     found = _cause(diagnosis) if failure else []
+    found += _aside(failure, record) if failure else []
     if diagnosis.collateral:
         told = [phrases.aftermath(item, record) for item in diagnosis.collateral]
         more = len(told) - _MAX_COLLATERAL
         shown = told[:_MAX_COLLATERAL] + [f"{more} more"] * (more > 0)
         found.append(Finding("Then", "; ".join(shown)))
+    found += _bystanders(failure, record) + _missing(failure, record)
     if record.environment.simulated:
         found.append(Finding("Note", f"This ran {phrases.SIMULATED}."))
     notes = (*record.notes, *(failure.process.notes if failure else ()))
@@ -43,3 +63,58 @@ def _cause(diagnosis: Diagnosis) -> list[Finding]:
             for other in others
         ),
     ]
+
+
+def _aside(failure: Failure, record: Record) -> list[Finding]:
+    """What else a log says of the process that failed."""
+    found, raised = [], failure.process.raised
+    if raised and not failure.error and not raised.secondhand:
+        at = f" at {_own_place(raised.stack.frames, record)}" if raised.stack.frames else ""
+        found.append(Finding("Before", f"It raised {raised.summary}{at}"))
+    others = [thread for thread in failure.process.threads if thread is not failure.thread]
+    if record.log and others:
+        idle = sum(map(hangs.is_idle, others))
+        state = "all idle" if idle == len(others) else f"{idle} of them idle" if idle else ""
+        count = f"{len(others)} other thread{'s' * (len(others) > 1)}"
+        found.append(Finding("Hidden", f"{count}{', ' * bool(state)}{state}."))
+    return found
+
+
+def _own_place(stack: Sequence[PythonFrame], record: Record) -> str:
+    own = (frame for frame in stack if frames.is_users(frame, record))
+    return phrases.place(next(own, stack[0]))
+
+
+def _bystanders(failure: Failure | None, record: Record) -> list[Finding]:
+    if not (heard := gaps.bystanders(failure, record)):
+        return []
+    error, more = heard[0], len(heard) - 1
+    # The frame that a reader would blame is the innermost but for torch's handler of the news.
+    stack = [f for f in error.stack.frames if "signal_handling" not in f.file] or error.stack.frames
+    places = dict.fromkeys([_own_place(stack, record), phrases.place(stack[0])])
+    whose = "The" if error.rank is None else f"Rank {error.rank}'s"
+    text = (
+        f"{whose} traceback through {' and '.join(places)} is only a bystander's: it shows where a"
+        " process was when it learnt that another had failed."
+    )
+    return [Finding("Bystander", text + f" The log has {more} more of that kind." * bool(more))]
+
+
+def _missing(failure: Failure | None, record: Record) -> list[Finding]:
+    if not (lacking := gaps.of(failure, record)):
+        return []
+    text = f"The log does not have: {'; '.join(_GAPS[gap] for gap in lacking)}."
+    commands = [_capture(failure, record)]
+    if "sender" in lacking and failure and failure.signal == "SIGKILL":
+        commands.append(_KERNEL_LOG)
+    return [Finding("Missing", text), *(Finding("Capture", each, True) for each in commands)]
+
+
+def _capture(failure: Failure | None, record: Record) -> str:
+    """The command that would record it all. It will be pasted, so a log's words are quoted."""
+    command = shlex.join(record.command) if len(record.command) > 1 else "YOUR_COMMAND"
+    from_windows = failure and (failure.process.message or "").startswith("Windows")
+    if from_windows or _WINDOWS_PATH.search(record.output):
+        return "python -X faulthandler YOUR_SCRIPT"
+    limit = " --timeout SECONDS" if failure and failure.kind == "hang" else ""
+    return f"torchcrash run{limit} -- {command}"

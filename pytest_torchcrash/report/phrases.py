@@ -48,6 +48,8 @@ def headline(diagnosis: Diagnosis) -> str:
     """Who failed, and of what."""
     failure, record = diagnosis.failure, diagnosis.record
     if failure is None:
+        if record.log:
+            return "the log shows no failure"
         return "no process failed" if diagnosis.outcome == "pass" else "no process was recorded"
     process = failure.process
     subject = name(failure.role, process.rank, failure.worker)
@@ -61,21 +63,41 @@ def headline(diagnosis: Diagnosis) -> str:
             "" if record.stop.time is None else f", and was stopped after {record.stop.time:.0f} s"
         )
         return f"{subject} {_STOPS[record.stop.reason]}{after}"
+    if failure.kind == "hang":
+        return f"{subject} was {'stopped while it ran' if process.left_running else 'waiting'}"
     if failure.error:
         return f"{subject} raised {failure.error.summary}"
     if process.death is None:
-        return f"{subject} exited {process.exit_code}"
+        return f"{subject} {_without_signal(failure)}"
     if failure.kind == "fault":
         why = _fault(failure, process.death)
-        return f"{subject} died of {process.death.name}{f': {why}' if why else ''}"
+        return f"{subject} died of {process.death.name}{_in_thread(failure)}{f': {why}' if why else ''}"
     return f"{subject} was killed by {process.death.name}{_origin(process, process.death, record)}"
+
+
+def _in_thread(failure: Failure) -> str:
+    return f" in thread {failure.thread.number}" if failure.thread and failure.thread.number else ""
+
+
+def _without_signal(failure: Failure) -> str:
+    process = failure.process
+    if failure.kind == "fault":
+        return f"seems to have crashed{_in_thread(failure)}; the log does not name the signal"
+    status = "unexpectedly" if process.exit_code is None else process.exit_code
+    return f"exited {status}{f': {process.message}' if process.message else ''}"
 
 
 def _fault(failure: Failure, death: Signal) -> str | None:
     native = failure.native
-    if is_overflow(failure) or (death.address is None and native.cycle and native.depth >= DEEP):
-        depth = f", {native.depth:,} frames deep" if native.depth else ""
+    is_deep = native.depth >= DEEP and death.name in ("SIGSEGV", "SIGBUS")
+    if is_overflow(failure) or (death.stack_pointer is None and is_deep):
+        more = "" if native.complete else "at least "
+        depth = f", {more}{native.depth:,} frames deep" if native.depth > 1 else ""
         return f"a stack overflow{depth}"
+    if failure.process.message:
+        return failure.process.message
+    if native.top and native.top[0].address == 0:
+        return "a jump to 0x0, where there is no code"
     if death.sender is not None and death.sender != failure.process.pid:
         return f"sent by pid {death.sender}"
     if any("std::terminate" in (frame.function or "") for frame in native.top):
@@ -84,6 +106,8 @@ def _fault(failure: Failure, death: Signal) -> str | None:
         return _CODES.get(death.code or "")
     if native.top and native.top[0].address == death.address:
         return f"a jump to {death.address:#x}, where there is no code"
+    if death.mapping is None and death.address >= _NULL_PAGE and death.code != "SEGV_MAPERR":
+        return f"a bad access to {death.address:#x}"
     if death.mapping is None:
         kind = "a null pointer" if death.address < _NULL_PAGE else "an access to unmapped memory"
         return f"{kind} ({death.address:#x})"
@@ -94,6 +118,8 @@ def _fault(failure: Failure, death: Signal) -> str | None:
 
 
 def _origin(process: Process, death: Signal, record: Record) -> str:
+    if record.log:
+        return f": {process.message}" if process.message else ""
     if death.sender is None:
         return ", whose sender the kernel does not name" if death.name == "SIGKILL" else ""
     if death.sender == process.pid:
@@ -108,6 +134,10 @@ def aftermath(item: Collateral, record: Record) -> str:
     match item.fate:
         case "ended" if item.by:
             return f"{who(process)} was ended by {who(item.by)} with {signal}"
+        case "ended":
+            return f"{who(process)} was ended by its launcher with {signal}"
+        case "raised" if process.raised:
+            return f"{who(process)} raised {process.raised.type}"
         case "died":
             return f"{who(process)} died of {signal}"
         case "lost peer":

@@ -42,15 +42,21 @@ def native_rows(stack: Stack[NativeFrame]) -> list[Row]:
         rows = _collapsed(_down_to_python(stack.top), _PLAIN_ROWS)
     else:
         turns = f"× {stack.repeats:,}" if stack.regular else f"about {stack.repeats:,} times each"
+        if stack.regular and stack.omitted > len(stack.cycle) * stack.repeats:
+            turns += f" shown, then {stack.omitted:,} frames left out"
+        elif not (stack.complete or stack.bottom):
+            turns += " or more"
+        below = _collapsed(_down_to_python(stack.bottom), _BOTTOM_ROWS)
         rows = [
             *_collapsed(stack.top, _TOP_ROWS),
             (f"┌ cycle of {_count(len(stack.cycle), '')} {turns}", ""),
             *((f"│ {name}", library) for name, library in _collapsed(stack.cycle, _CYCLE_ROWS)),
-            ("└ set off by", ""),
-            *_collapsed(_down_to_python(stack.bottom), _BOTTOM_ROWS),
+            ("└ set off by" if below else "└", ""),
+            *below,
         ]
-    if stack.frames and not stack.complete:
-        rows.append(("… the stack could not be followed to its end", ""))
+    reaches_python = len(_down_to_python(stack.frames)) < len(stack.frames)
+    if stack.frames and not (stack.complete or reaches_python):
+        rows.append(("… the rest of the stack is missing", ""))
     return rows
 
 

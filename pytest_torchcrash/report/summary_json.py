@@ -11,7 +11,7 @@ def render(diagnosis: Diagnosis) -> str:
     failure = diagnosis.failure
     summary = {
         "version": VERSION,
-        "outcome": diagnosis.outcome,
+        "outcome": None if diagnosis.outcome == "unknown" else diagnosis.outcome,
         "signal": failure.signal if failure else None,
         "role": failure.role if failure else None,
         "rank": failure.process.rank if failure else None,

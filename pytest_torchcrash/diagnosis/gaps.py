@@ -1,0 +1,52 @@
+"""What a log leaves open, and which of its tracebacks tell nothing."""
+
+from typing import Literal
+
+from pytest_torchcrash.diagnosis import frames
+from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.logs import tracebacks
+from pytest_torchcrash.record.exceptions import Traceback
+from pytest_torchcrash.record.model import Record
+
+Gap = Literal["failure", "culprit", "signal", "sender", "native", "python", "exception", "others"]
+
+
+def of(failure: Failure | None, record: Record) -> tuple[Gap, ...]:
+    """A record that we captured says in its notes what it lacks."""
+    if record.log is None:
+        return ()
+    if failure is None:
+        return ("failure",)
+    process, found = failure.process, list[Gap]()
+    if failure.kind == "killed":
+        return () if process.message else ("sender",)
+    if failure.kind == "error":
+        if failure.error and failure.error.secondhand:
+            return ("culprit",)
+        if not failure.error:
+            return ("exception",)
+        return () if failure.python.frames else ("python",)
+    if failure.kind == "fault" and not failure.signal:
+        found.append("signal")
+    if not any(frame.function for frame in failure.native.frames):
+        found.append("native")
+    if not failure.python.frames:
+        found.append("python")
+    if failure.kind == "hang":
+        found.append("others")
+    return tuple(found)
+
+
+def bystanders(failure: Failure | None, record: Record) -> tuple[Traceback, ...]:
+    """The tracebacks of processes that only heard of the failure."""
+    if failure is None:
+        return ()
+    printed = (
+        tracebacks.parse(record.output)
+        if record.log is None
+        else [process.raised for process in record.processes if process.raised]
+    )
+    heard = [error for error in printed if error.secondhand and error.stack.frames]
+    own = [e for e in heard if any(frames.is_users(frame, record) for frame in e.stack.frames)]
+    # Beside a captured run's own account, a launcher's traceback misleads nobody.
+    return tuple(own or (heard if record.log else ()))

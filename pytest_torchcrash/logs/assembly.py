@@ -1,0 +1,205 @@
+"""Clues become processes. Several tools may tell of one death, each with a part of the truth."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from msgspec.structs import asdict, replace
+
+from pytest_torchcrash.logs.clues import Clue
+from pytest_torchcrash.record.exceptions import Traceback
+from pytest_torchcrash.record.model import FAULTS, Process, Signal, Thread
+from pytest_torchcrash.record.stack import Stack
+
+_WENT_ON = 200  # lines of other output after a traceback show that the program survived it
+_OWN_MESSAGE = 20  # lines after an exception within which C++ frames are a part of its message
+_FILLED = ("pid", "task", "forked", "exit_code", "message", "raised", "collecting")
+
+
+@dataclasses.dataclass
+class _Case:
+    """One process: all that is known of it, and the formats that told."""
+
+    known: Clue
+    formats: set[str]
+
+
+def processes(clues: list[Clue]) -> tuple[Process, ...]:
+    """`clues` are in the order of the log, and so are the processes."""
+    clues = _believed([clue for clue in clues if _tells_of_an_end(clue)])
+    cases: list[_Case] = []
+    # Witnesses say who there was. Then each account goes to the process that it fits, those that
+    # name a signal first.
+    for clue in sorted(clues, key=lambda clue: (not clue.witness, not clue.death)):
+        if case := _best(cases, clue):
+            _merge(case.known, clue)
+            case.formats.add(clue.format)
+        else:
+            cases.append(_Case(clue, {clue.format}))
+    cases.sort(key=lambda case: case.known.position)
+    return tuple(_process(case.known) for case in cases)
+
+
+def _tells_of_an_end(clue: Clue) -> bool:
+    return clue.witness or any((clue.death, clue.exit_code, clue.raised, clue.thread, clue.others))
+
+
+def _believed(clues: list[Clue]) -> list[Clue]:
+    """Drop weak clues where there are better, and mark the exceptions that were outlived."""
+    last: Clue | None = None
+    for clue, following in zip(clues, [*clues[1:], None], strict=False):
+        if clue.raised:
+            last = clue
+            if following and following.position - clue.end > _WENT_ON and clue.rank is None:
+                clue.raised = replace(clue.raised, fatal=False)
+        elif clue.format == "c10":
+            if last and last.origin == clue.origin and clue.position - last.end <= _OWN_MESSAGE:
+                last.thread, clue.thread = clue.thread, None
+            elif not any(each.signal == "SIGABRT" for each in clues):
+                clue.raised = Traceback("c10::Error", "", Stack())
+    has_death = any(c.death and not c.weak and not c.dismissed for c in clues)
+    has_error = any(
+        c.raised and c.raised.fatal and not (c.weak or c.raised.secondhand) for c in clues
+    )
+    return [
+        clue
+        for clue in clues
+        if _tells_of_an_end(clue)
+        and not (clue.weak and (clue.raised or clue.death) and (has_death or has_error))
+    ]
+
+
+def _best(cases: list[_Case], clue: Clue) -> _Case | None:
+    if clue.raised and not clue.raised.fatal:
+        return None
+    if same := [case for case in cases if clue.pid is not None and case.known.pid == clue.pid]:
+        return same[0]
+    possible = [case for case in cases if _may_be(case.known, clue) and _fits(case, clue)]
+    number = _number(clue)
+    if same := [case for case in possible if number is not None and _number(case.known) == number]:
+        return same[0]
+    if not clue.raised:
+        return next(iter(possible), None)
+    # An exception with no name on it is somebody's only if nobody else exited with an error.
+    exited = [case for case in possible if not (case.known.death or case.known.thread)]
+    children = [case for case in exited if case.known.role != "main"]
+    if clue.raised.secondhand or not children:
+        return next((case for case in exited if case.known.role == "main"), None)
+    return children[0] if len(children) == 1 and clue.rank is None else None
+
+
+def _number(clue: Clue) -> int | None:
+    return clue.task if clue.rank is None else clue.rank
+
+
+def _may_be(known: Clue, clue: Clue) -> bool:
+    """Whether nothing that names the two tells them apart."""
+    pairs = [(known.rank, clue.rank), (known.task, clue.task)]
+    pairs.append((known.origin.tag or None, clue.origin.tag or None))  # type: ignore[arg-type]
+    if clue.format != "dmesg":  # which gives the number of the thread
+        pairs.append((known.pid, clue.pid))
+    if any(None not in pair and pair[0] != pair[1] for pair in pairs):
+        return False
+    roles = {known.role, clue.role} - {None, "child"}
+    if (
+        clue.raised
+        and "worker" in roles
+        and (clue.raised.secondhand or clue.raised.worker is not None)
+    ):
+        return False  # the worker's parent raised that
+    if roles == {"main", "rank"}:  # a launcher may end with its rank's status
+        return clue.witness and known.signal == clue.signal and known.signal in FAULTS
+    return len(roles) < 2 and {known.role, clue.role} != {"main", "child"}
+
+
+def _fits(case: _Case, clue: Clue) -> bool:
+    """Whether the two can be accounts of one end."""
+    known = case.known
+    if known.raised and not known.raised.fatal:
+        return False
+    if clue.raised:
+        if known.raised:  # as torchrun's summary repeats it
+            return clue.rank is not None and known.rank == clue.rank
+        return known.role != "worker" or not known.death
+    if clue.witness:
+        named = clue.rank is not None and known.rank == clue.rank
+        return named or (known.signal == clue.signal and known.dismissed == clue.dismissed)
+    if clue.format in case.formats or known.dismissed:
+        return False
+    if known.role == "worker" and not (known.death or known.exit_code):
+        return True  # it was only missed
+    if clue.death:
+        return known.signal == clue.signal
+    return known.signal in FAULTS and not clue.paused and not _has_stack_like(known, clue)
+
+
+def _has_stack_like(known: Clue, clue: Clue) -> bool:
+    if not (known.thread and clue.thread):
+        return False
+    return bool(known.thread.native.depth > 1 and clue.thread.native.frames)
+
+
+def _merge(known: Clue, clue: Clue) -> None:
+    known.position = min(known.position, clue.position)
+    for name in _FILLED:
+        if getattr(known, name) is None:
+            setattr(known, name, getattr(clue, name))
+    if clue.rank is not None:
+        known.rank = clue.rank
+    if clue.raised and known.raised and known.raised.secondhand:
+        known.raised = clue.raised
+    if known.role in (None, "child") or (known.role, clue.role) == ("main", "rank"):
+        known.role = clue.role or known.role
+    known.command = max(known.command, clue.command, key=len)
+    known.others = (*known.others, *clue.others)
+    known.paused |= clue.paused
+    if clue.death:
+        # A rank that was sent SIGTERM as it was already failing ended in its own way.
+        same = known.death and known.signal == clue.signal
+        known.death = _filled(clue.death, known.death) if same and known.death else clue.death
+    elif clue.exit_code and known.dismissed:
+        known.death = None
+    known.dismissed = (known.dismissed or clue.dismissed) and known.signal not in (None, *FAULTS)
+    if known.thread and clue.thread:
+        pair = (known.thread, clue.thread)
+        known.thread = replace(
+            max(pair, key=lambda thread: thread.native.depth),
+            python=max((thread.python for thread in pair), key=lambda stack: stack.depth),
+        )
+    known.thread = known.thread or clue.thread
+
+
+def _filled(signal: Signal, other: Signal) -> Signal:
+    return replace(
+        signal, **{key: value for key, value in asdict(other).items() if value is not None}
+    )
+
+
+def _process(known: Clue) -> Process:
+    rank = _number(known)
+    thread = known.thread
+    if known.death and not thread and known.others:
+        thread = Thread()  # the log has others' stacks, and not the one that failed
+    threads = _main_first(thread, known.others)
+    return Process(
+        pid=known.pid,
+        command=known.command,
+        role="rank" if rank is not None and known.role in (None, "main") else known.role,
+        rank=rank,
+        forked=known.forked,
+        exit_code=None if known.death else known.exit_code,
+        death=known.death and replace(known.death, tid=thread.tid if thread else None),
+        left_running=known.paused,
+        threads=tuple(threads),
+        collecting=known.collecting,
+        raised=known.raised,
+        message=known.message,
+        dismissed=known.dismissed,
+    )
+
+
+def _main_first(thread: Thread | None, others: tuple[Thread, ...]) -> Iterable[Thread]:
+    """Where no number says which thread is the main one, the first is taken for it."""
+    if thread is None:
+        return others
+    lends_python = others and others[0].tid and others[0].python.frames and not thread.python.frames
+    return (others[0], thread, *others[1:]) if lends_python else (thread, *others)

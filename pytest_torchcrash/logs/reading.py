@@ -1,0 +1,38 @@
+"""A log becomes a record, in one pass and in bounded memory."""
+
+from collections.abc import Iterable, Sequence
+
+from pytest_torchcrash import __version__
+from pytest_torchcrash.logs import assembly, cleanup, collect_env, sieve, source
+from pytest_torchcrash.logs.excerpt import Excerpt
+from pytest_torchcrash.logs.readers import Readers
+from pytest_torchcrash.record.model import FORMAT_VERSION, Environment, Log, Record
+
+
+def read(pieces: Iterable[bytes], notes: Sequence[str] = ()) -> Record:
+    """`pieces` are the log's text. `notes` are the source's, and may grow until it ends."""
+    readers, excerpt = Readers(), Excerpt()
+    position = 0
+    for skipped, passage in sieve.passages(pieces):
+        position += skipped
+        for line in cleanup.clean(source.decode(passage), position):
+            excerpt.add(line, readers.feed(line))
+            position = line.position + 1
+    clues = readers.close()
+    notes = [*notes, *(clue.note for clue in clues if clue.note)]
+    if readers.dropped:
+        notes.append(f"The log repeats itself: {readers.dropped:,} like passages were passed over.")
+    whole = (clue.command for clue in clues if clue.format in ("gdb", "shell"))
+    return Record(
+        FORMAT_VERSION,
+        torchcrash=__version__,
+        command=next(filter(None, whole), ()),
+        processes=assembly.processes(clues),
+        environment=Environment(
+            target=collect_env.target(readers.environment.facts),
+            collect_env=readers.environment.text,
+        ),
+        output=excerpt.text(),
+        log=Log(tuple(dict.fromkeys(clue.format for clue in clues))),
+        notes=tuple(dict.fromkeys(notes)),
+    )

@@ -1,0 +1,136 @@
+"""A stream's bytes as UTF-8, piece by piece, whatever its compression and encoding."""
+
+import codecs
+import gzip
+import io
+import itertools
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from pytest_torchcrash.errors import TorchcrashError
+
+LIMIT_GIB = 2
+PIECE = 1 << 18
+
+_GZIP = b"\x1f\x8b"
+_DECOMPRESS = "Decompress it, and pipe it to `torchcrash explain -`."
+_OTHER_FORMATS = {
+    b"\x7fELF": "a core file or a program. Give the output of gdb's `thread apply all bt` for it.",
+    b"\x89PNG": "a picture. Give the text itself.",
+    b"\xff\xd8\xff": "a picture. Give the text itself.",
+    b"%PDF-": "a PDF document. Give the text itself.",
+    b"BZh9": f"compressed with bzip2. {_DECOMPRESS}",
+    b"\xfd7zXZ": f"compressed with xz. {_DECOMPRESS}",
+    b"\x28\xb5\x2f\xfd": f"compressed with zstd. {_DECOMPRESS}",
+    _GZIP: f"compressed twice. {_DECOMPRESS}",
+}
+_CONTROLS = bytes({*range(1, 32), 127} - set(b"\a\b\t\n\f\r\x1b"))
+_SAMPLE = 1 << 16
+_LEGACY = "torchcrash-cp1252"
+
+
+def _as_cp1252(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
+
+
+codecs.register_error(_LEGACY, _as_cp1252)
+
+
+def decode(data: bytes) -> str:
+    """UTF-8, but for the bytes that cannot be: one log may have lines in Latin-1 among others."""
+    return data.decode(errors=_LEGACY)
+
+
+def too_large(name: str) -> TorchcrashError:
+    return TorchcrashError(
+        f"{name}: larger than the limit of {LIMIT_GIB} GiB for a log."
+        " Give its end: tail -c 500M LOG | torchcrash explain -"
+    )
+
+
+class _Resumed(io.RawIOBase):
+    """A stream with the bytes put back that were read to see what it is. A pipe cannot seek."""
+
+    def __init__(self, head: bytes, stream: BinaryIO) -> None:
+        self._head, self._stream = io.BytesIO(head), stream
+
+    def read(self, size: int = -1) -> bytes:
+        return self._head.read(size) or self._stream.read(size)
+
+
+class Source:
+    """The text of `head` and then `stream`, without NUL bytes. `notes` tell what was lost."""
+
+    def __init__(self, head: bytes, stream: BinaryIO, name: str) -> None:
+        self.notes: list[str] = []
+        self._name = name
+        self._pieces = self._text(self._limited(self._bytes(head, stream)))
+        self.head = b""
+        for piece in self._pieces:
+            self.head = (self.head + piece).lstrip(b"\r\n") if self.head.strip() else piece
+            if len(self.head) >= _SAMPLE and self.head.strip():
+                break
+        self._check()
+
+    def __iter__(self) -> Iterator[bytes]:
+        return itertools.chain([self.head], self._pieces)
+
+    def _bytes(self, head: bytes, stream: BinaryIO) -> Iterator[bytes]:
+        if not head.startswith(_GZIP):
+            yield head
+            yield from iter(lambda: stream.read(PIECE), b"")
+            return
+        unpacked, has_text = gzip.GzipFile(fileobj=_Resumed(head, stream), mode="rb"), False
+        try:
+            while piece := unpacked.read1(PIECE):
+                has_text = True
+                yield piece
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            state = "cut short" if isinstance(error, EOFError) else "damaged"
+            if not has_text:
+                raise TorchcrashError(f"{self._name}: the gzip file is {state}.") from None
+            self.notes.append(f"The gzip file is {state}, so the end of the log may be missing.")
+
+    def _limited(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
+        total = 0
+        for piece in pieces:
+            total += len(piece)
+            if total > LIMIT_GIB << 30:
+                raise too_large(self._name)
+            yield piece
+
+    def _text(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
+        first = next(pieces, b"")
+        for magic, what in _OTHER_FORMATS.items():
+            if first.startswith(magic):
+                raise TorchcrashError(f"{self._name}: this is no text, but {what}")
+        pieces = itertools.chain([first], pieces)
+        if encoding := _wide_encoding(first):
+            pieces = (text.encode() for text in codecs.iterdecode(pieces, encoding, "replace"))
+        return (piece.replace(b"\0", b"") if piece.strip(b"\0") else b"" for piece in pieces)
+
+    def _check(self) -> None:
+        self.head = self.head.removeprefix(codecs.BOM_UTF8)
+        sample = self.head[:_SAMPLE]
+        if not self.head.strip():
+            raise TorchcrashError(f"{self._name}: it is empty.")
+        if len(sample) - len(sample.translate(None, _CONTROLS)) > len(sample) // 20 + 2:
+            raise TorchcrashError(f"{self._name}: this is binary data, not a log or a record.")
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    marks = {
+        codecs.BOM_UTF32_LE: "utf-32",  # first: it begins with UTF-16's
+        codecs.BOM_UTF32_BE: "utf-32",
+        codecs.BOM_UTF16_LE: "utf-16",
+        codecs.BOM_UTF16_BE: "utf-16",
+    }
+    if encoding := next((name for mark, name in marks.items() if head.startswith(mark)), None):
+        return encoding
+    # With no mark, it shows in the NUL beside each ASCII character.
+    even, odd = head[:4096:2].count(0), head[1:4096:2].count(0)
+    if max(even, odd) > min(len(head), 4096) // 4 and min(even, odd) < max(even, odd) // 10:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return None

@@ -1,0 +1,55 @@
+"""A Python exception, as it was printed."""
+
+import re
+
+import msgspec
+
+from pytest_torchcrash.record.stack import PythonFrame, Stack
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|remote process exited|Broken pipe|failed to recv, got 0"
+)
+_LAUNCHERS = re.compile(r"(ChildFailedError|ProcessExitedException|CalledProcessError)$")
+_WORKER_DIED = re.compile(r"DataLoader worker \(pid|Pin memory thread exited unexpectedly")
+_WRAPPED = re.compile(r".{50,}[\w,]$")
+_GOES_ON = re.compile(r"[a-z]+[ ,.]")
+_SENTENCE = re.compile(r"(.*?)\.(?: |$)")
+
+
+def tells_of_lost_peer(message: str) -> bool:
+    return bool(_LOST_PEER.search(message.partition("\n")[0]))
+
+
+class Traceback(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An exception that was printed. `fatal` is false if the program is known to have gone on.
+
+    `rank` and `worker` are set where the text says in which process it was raised.
+    """
+
+    type: str
+    message: str
+    stack: Stack[PythonFrame]
+    rank: int | None = None
+    worker: int | None = None
+    fatal: bool = True
+
+    @property
+    def summary(self) -> str:
+        """The type, and the first sentence or line of the message."""
+        first, *rest = self.message.lstrip("\n").split("\n")
+        is_wrapped = _WRAPPED.match(first) and rest and _GOES_ON.match(rest[0])
+        if first.startswith(" ") or is_wrapped:
+            paragraph = " ".join(" ".join([first, *rest[:3]]).split())
+            first = sentence[1] if (sentence := _SENTENCE.match(paragraph)) else first
+        return f"{self.type}: {first.strip()}" if first.strip() else self.type
+
+    @property
+    def from_launcher(self) -> bool:
+        """Whether a parent raised it to say that a process it had started failed."""
+        return bool(_LAUNCHERS.search(self.type))
+
+    @property
+    def secondhand(self) -> bool:
+        """Whether it only tells that another process is gone."""
+        worker_died = _WORKER_DIED.match(self.message) is not None
+        return self.from_launcher or worker_died or tells_of_lost_peer(self.message)

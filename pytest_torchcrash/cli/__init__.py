@@ -1,4 +1,4 @@
-"""The `torchcrash` command. Each subcommand is the function of its name in the module of its name."""
+"""The `torchcrash` command. A subcommand is a function in a module, both of its name."""
 
 import importlib
 import io

@@ -6,8 +6,6 @@ import signal
 import time
 from collections.abc import Callable, Hashable, Mapping
 
-from msgspec.structs import replace
-
 from pytest_torchcrash.capture import procfs, ptrace, resources, roles
 from pytest_torchcrash.capture.cgroups import OomCounter
 from pytest_torchcrash.capture.fallback import dumps

@@ -10,6 +10,7 @@ from pytest_torchcrash import __version__
 from pytest_torchcrash.cli.compare import compare
 from pytest_torchcrash.cli.explain import explain
 from pytest_torchcrash.cli.modes import modes
+from pytest_torchcrash.cli.report import report
 from pytest_torchcrash.cli.run import run
 from pytest_torchcrash.cli.speech import fail
 from pytest_torchcrash.errors import TorchcrashError
@@ -34,5 +35,5 @@ def main() -> None:
     """Find out which process of a PyTorch job died first, of what, and where."""
 
 
-for _command in (run, explain, compare, modes):
+for _command in (run, explain, report, compare, modes):
     main.add_command(_command)

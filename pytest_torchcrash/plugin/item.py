@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from pytest_torchcrash.diagnosis import Diagnosis
 from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.plugin import reports
 from pytest_torchcrash.plugin.options import Options, shown
 from pytest_torchcrash.report import suite, terminal, text
 from pytest_torchcrash.study.bench import Bench
@@ -86,6 +87,7 @@ class ScriptItem(pytest.Item):
             return
         here = self.config.invocation_params.dir
         account = suite.mismatch(result, verdict, shown(folder, here), self._rerun(options))
+        account = reports.with_bug_report(account, result, options.out, here)
         if result.status == "failed":
             raise Mismatch(account)
         self.add_report_section("call", "torchcrash", account)

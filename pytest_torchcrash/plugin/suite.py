@@ -16,7 +16,8 @@ from pytest_torchcrash.plugin import options as option_reader
 from pytest_torchcrash.plugin.collection import Collection
 from pytest_torchcrash.plugin.item import SETTING, ScriptItem, Setting
 from pytest_torchcrash.plugin.options import Options, shown
-from pytest_torchcrash.report import comparison, summary, text
+from pytest_torchcrash.plugin.reports import Reports
+from pytest_torchcrash.report import comparison, progress, summary, text
 from pytest_torchcrash.study import bench, changes, enrich, results
 from pytest_torchcrash.study.bench import Bench
 from pytest_torchcrash.study.results import Result, Results
@@ -60,6 +61,7 @@ class Suite:
         self._baseline: Results | None = None
         self._results: dict[str, Result] = {}
         self._complaints: list[str] = []
+        self._reports = Reports(options.out, config.invocation_params.dir)
 
     @pytest.hookimpl(tryfirst=True)  # before xdist starts its workers
     def pytest_sessionstart(self) -> None:
@@ -76,7 +78,8 @@ class Suite:
                     self._baseline = _baseline(options.baseline, options.pythons)
                 files.writable_folder(options.out)
                 for label, python in options.pythons.items():
-                    self._benches[label] = bench.prepare(python, options.cuda)
+                    with progress.status(f"Importing torch in {python}"):
+                        self._benches[label] = bench.prepare(python, options.cuda)
         config.stash[SETTING] = Setting(options, self._benches, self._baseline)
 
     @pytest.hookimpl(optionalhook=True)
@@ -119,6 +122,7 @@ class Suite:
         if all(result.status == "skipped" for result in self._results.values()):
             self._complaints.append("Every script was skipped, so this run checked nothing.")
             session.exitstatus = session.exitstatus or pytest.ExitCode.NO_TESTS_COLLECTED
+        self._reports.leave(self._gathered())
         try:
             results.save(self._gathered(), self._options.out)
         except TorchcrashError as error:
@@ -137,6 +141,8 @@ class Suite:
             terminalreporter.line(line, red="FAILED" in line)
         out = shown(self._options.out, self._config.invocation_params.dir)
         terminalreporter.line(text.one_line(f"Records and {results.RESULTS_FILE} are in {out}"))
+        for line in self._reports.said:
+            terminalreporter.line(line)
         for complaint in self._complaints:
             terminalreporter.line(text.inert(complaint), red=True)
 
@@ -149,5 +155,7 @@ class Suite:
                 if result.target == label and result.record and result.status != "passed"
             ]
             if folders:
-                with contextlib.suppress(TorchcrashError, KeyboardInterrupt):
+                waiting = progress.status("Adding collect_env to the reports. Ctrl-C skips this.")
+                with contextlib.suppress(TorchcrashError, KeyboardInterrupt), waiting:
                     enrich.add_collect_env(each.python, folders)
+        self._reports.refresh()

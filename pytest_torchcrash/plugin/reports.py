@@ -1,0 +1,120 @@
+"""The reports that a suite run leaves. One that cannot be written never changes a verdict."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_torchcrash import files
+from pytest_torchcrash.catalog import modes
+from pytest_torchcrash.errors import TorchcrashError, reason
+from pytest_torchcrash.plugin.options import shown
+from pytest_torchcrash.record import store
+from pytest_torchcrash.record.model import Target
+from pytest_torchcrash.report import page, progress, subject, text
+from pytest_torchcrash.report.markdown import bug_report, job_summary
+from pytest_torchcrash.report.subject import Source, Subject
+from pytest_torchcrash.study.results import FORMAT_VERSION, Result, Results
+
+MARKDOWN_FILE, PAGE_FILE = "report.md", "report.html"
+_JOB_SUMMARY = "GITHUB_STEP_SUMMARY"
+
+
+def with_bug_report(account: str, result: Result, out: Path, here: Path) -> str:
+    """Write a failed script's Markdown, and name it under the first line of its `account`."""
+    complaints: list[str] = []
+    with _noting(complaints):
+        _write_markdown(result, out)
+    said = "".join(complaints) or f"Bug report: {shown(_markdown_path(result, out), here)}"
+    first, _, rest = account.partition("\n")
+    return f"{first}\n{text.one_line(said, 10_000)}\n{rest}"
+
+
+class Reports:
+    """For the process that has all the results: under xdist, the controller."""
+
+    def __init__(self, out: Path, here: Path) -> None:
+        self._out, self._here = out, here
+        self._results = Results(FORMAT_VERSION, {}, [])
+        self._said: list[str] = []
+
+    @property
+    def said(self) -> list[str]:
+        """Lines for the terminal: where the page is, or why a report is missing."""
+        return [text.one_line(line, 10_000) for line in self._said]
+
+    def leave(self, results: Results) -> None:
+        """Write the page and the job summary."""
+        self._results = results
+        with _noting(self._said), progress.status("Writing the reports"):
+            about = self._subject(self._said)
+            if destination := os.environ.get(_JOB_SUMMARY):
+                with _noting(self._said):
+                    _append_summary(about, self._here / destination)
+            self._write_page(about)
+            self._said.append(f"Open {shown(self._out / PAGE_FILE, self._here)} for every stack")
+        for result in results.scripts:
+            if result.record and result.status == "passed":
+                with contextlib.suppress(OSError):  # it would describe an earlier run
+                    _markdown_path(result, self._out).unlink(missing_ok=True)
+
+    def refresh(self) -> None:
+        """Write again what the records have since gained. What failed then was reported then."""
+        failed = [each for each in self._results.scripts if each.record and each.status != "passed"]
+        for result in failed:
+            with _noting([]):
+                _write_markdown(result, self._out)
+        if failed:
+            with _noting([]):
+                self._write_page(self._subject([]))
+
+    def _subject(self, complaints: list[str]) -> Subject:
+        sources = []
+        for result in self._results.scripts:
+            if result.record:
+                with _noting(complaints):
+                    sources.append(_source(result, self._out))
+        return subject.prepare(sources, self._results)
+
+    def _write_page(self, about: Subject) -> None:
+        files.write_atomically(self._out / PAGE_FILE, page.render(about).encode())
+
+
+@contextlib.contextmanager
+def _noting(complaints: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except TorchcrashError as error:
+        complaints.append(f"A report is missing: {error}")
+    except Exception as error:  # a fault of ours must not pass for the script's, or end the run
+        complaints.append(f"A report is missing, by a fault of torchcrash's own: {error!r}")
+
+
+def _markdown_path(result: Result, out: Path) -> Path:
+    return out / (result.record or "") / MARKDOWN_FILE
+
+
+def _source(result: Result, out: Path) -> Source:
+    record = store.load(out / (result.record or ""))
+    # This run made the record, so the script that it names is one that was collected.
+    own = modes.of_script(Path(record.script.path)) if record.script else None
+    return Source(record, result.record or "", modes=modes.with_own(own))
+
+
+def _write_markdown(result: Result, out: Path) -> None:
+    alone = Results(FORMAT_VERSION, {result.target: Target()}, [result])
+    markdown = bug_report.render(subject.prepare([_source(result, out)], alone))
+    files.write_atomically(_markdown_path(result, out), markdown.text.encode())
+
+
+def _append_summary(about: Subject, path: Path) -> None:
+    """The file is shared with the other commands of the step, and so is its limit."""
+    try:
+        with path.open("ab") as file:
+            room = job_summary.LIMIT - os.fstat(file.fileno()).st_size - 1
+            summary = job_summary.render(about, room).encode()
+            if len(summary) > room:
+                raise TorchcrashError(f"{path}: the job summary has reached GitHub's limit.")
+            file.write(b"\n" + summary)
+    except OSError as error:
+        raise TorchcrashError(f"{path}: cannot add the job summary: {reason(error)}.") from None

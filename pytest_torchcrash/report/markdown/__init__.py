@@ -1,0 +1,1 @@
+"""Markdown for GitHub and Discourse, in which captured text stays text."""

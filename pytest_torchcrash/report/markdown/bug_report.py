@@ -1,0 +1,102 @@
+"""One failure as a bug report, under the headings of the form that it is for."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+from urllib.parse import quote
+
+from pytest_torchcrash import __version__
+from pytest_torchcrash.report import text, wording
+from pytest_torchcrash.report.markdown import document, evidence, markup
+from pytest_torchcrash.report.markdown.document import Block, Fitted
+from pytest_torchcrash.report.markdown.evidence import Evidence
+from pytest_torchcrash.report.subject import Run, Subject
+
+_Parts = list[str | Block]
+_NO_SCRIPT = "No script was recorded. Add the smallest one that fails."
+_NO_COLLECT_ENV = "Add the output of `python -m torch.utils.collect_env` here."
+_MAX_LINK = 300
+
+
+def _pytorch(run: Run, opening: _Parts, found: Evidence) -> _Parts:
+    return ["### 🐛 Describe the bug", *_story(opening, found), "### Versions", *_versions(found)]
+
+
+def _forum(run: Run, opening: _Parts, found: Evidence) -> _Parts:
+    return [*_story(opening, found), "Versions:", *_versions(found)]
+
+
+def _lightning(run: Run, opening: _Parts, found: Evidence) -> _Parts:
+    release = re.match(r"\d{1,4}\.\d{1,4}", run.record.environment.target.lightning or "")
+    return [
+        "### Bug description",
+        *opening,
+        found.command,
+        "### What version are you seeing the problem on?",
+        f"v{release[0]}" if release else "The record names no version of Lightning.",
+        # The form shows this field as Python, so it takes the script and nothing else.
+        "### How to reproduce the bug",
+        found.script if found.script.lines else _NO_SCRIPT,
+        "### Error messages and logs",
+        *(_logs(found) if any(block.lines for block in _logs(found)) else ["None were recorded."]),
+        "### Environment",
+        *_versions(found),
+        "### More info",
+    ]
+
+
+def _story(opening: _Parts, found: Evidence) -> _Parts:
+    found.script.caption = "Script:"
+    script = found.script if found.script.lines else _NO_SCRIPT
+    return [*opening, script, found.command, *_logs(found)]
+
+
+def _logs(found: Evidence) -> list[Block]:
+    return [found.output, found.python, found.native, found.processes]
+
+
+def _versions(found: Evidence) -> _Parts:
+    collected = found.collect_env if found.collect_env.lines else _NO_COLLECT_ENV
+    return [found.environment, collected, found.cpu]
+
+
+class _Form(NamedTuple):
+    layout: Callable[[Run, _Parts, Evidence], _Parts]
+    limit: int
+    links: int
+
+
+FORMS = {
+    "pytorch": _Form(_pytorch, 65_536, 8),
+    "lightning": _Form(_lightning, 65_536, 8),
+    "forum": _Form(_forum, 32_000, 2),  # Discourse allows a new user two links
+}
+DEFAULT_FORM = "pytorch"
+
+
+def render(subject: Subject, form_name: str = DEFAULT_FORM) -> Fitted:
+    """The report on the most interesting of the subject's runs."""
+    form, run = FORMS[form_name], subject.by_interest[0]
+    found = evidence.gather(run, subject)
+    outcome = (run.diagnosis.outcome or "undecided").capitalize()
+    opening: _Parts = [
+        f"**{outcome}.** {markup.prose(wording.headline(run.diagnosis))}",
+        found.backtrace,
+        found.findings,
+        _upstream(run, form.links),
+    ]
+    # Without backticks of its own, a title stays within the 255 characters of either site.
+    title = markup.prose(wording.title(run).replace("`", "'"))
+    parts = [
+        f"# {title}",
+        *form.layout(run, opening, found),
+        found.runs,
+        f"Made with pytest-torchcrash {__version__}. {subject.redaction}",
+    ]
+    return document.fit(parts, found.cuts, form.limit)
+
+
+def _upstream(run: Run, most: int) -> str:
+    links = [quote(text.inert(link), safe=":/?#=&%+") for link in wording.links(run.diagnosis)]
+    shown = [f"<{link}>" for link in links if len(link) <= _MAX_LINK][:most]
+    return f"Reported upstream: {', '.join(shown)}" if shown else ""

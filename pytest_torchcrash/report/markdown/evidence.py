@@ -1,0 +1,147 @@
+"""The blocks of a bug report, whichever form they go into."""
+
+import re
+from dataclasses import dataclass
+
+from pytest_torchcrash.diagnosis import Diagnosis, hangs
+from pytest_torchcrash.record.model import Record
+from pytest_torchcrash.report import listing, phrases, stacks, terminal, text, wording
+from pytest_torchcrash.report.markdown import markup
+from pytest_torchcrash.report.markdown.document import Block
+from pytest_torchcrash.report.subject import Run, Subject
+
+_OUTPUT_LINES = 100
+_MAX_PARAGRAPH, _MAX_LINE = 1000, 2000
+_MAX_OTHERS = 16
+_CPU_TRIVIA = re.compile(
+    r"Vulnerability |Flags: |NUMA node\d|L[123][di]? cache|BogoMIPS|CPU m\w+ MHz"
+)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    findings: Block
+    backtrace: Block
+    python: Block
+    native: Block
+    processes: Block
+    command: Block
+    script: Block
+    output: Block
+    environment: Block
+    collect_env: Block
+    cpu: Block
+    runs: Block
+
+    @property
+    def cuts(self) -> list[tuple[Block, int]]:
+        """The least useful first, each with the number of lines that is worth keeping for now."""
+        return [
+            (self.runs, 0),
+            (self.cpu, 0),
+            (self.output, 40),
+            (self.processes, 40),
+            (self.native, 60),
+            (self.python, 60),
+            # A script too long to paste is no repro, so the stacks come before it.
+            (self.script, 200),
+            (self.processes, 0),
+            (self.output, 10),
+            (self.native, 20),
+            (self.python, 20),
+            (self.collect_env, 60),
+            (self.script, 0),
+            (self.environment, 12),
+            (self.command, 1),
+            (self.backtrace, 24),
+            (self.findings, 6),
+        ]
+
+
+def gather(run: Run, subject: Subject) -> Evidence:
+    diagnosis, record, failure = run.diagnosis, run.record, run.diagnosis.failure
+    short = terminal.backtrace(failure, record) if failure else []
+    python = listing.lines(listing.python(failure.python, record), True) if failure else []
+    native = listing.lines(listing.native(failure.native), False) if failure else []
+    collected = _lines(record.environment.collect_env or "")
+    return Evidence(
+        findings=Block("the diagnosis", _findings(run), None),
+        backtrace=Block("the short stack", short),
+        python=_folded("the Python stack", python, "Python stack, innermost first"),
+        native=_folded("the native stack", native, "Native stack, innermost first"),
+        processes=_folded("the other processes", _others(diagnosis), "The other processes"),
+        command=Block("the command", _command(record), "sh", "Command:"),
+        script=Block("the script", _lines(record.script.text if record.script else ""), "python"),
+        output=Block(
+            "the output",
+            text.last_lines(record.output, _OUTPUT_LINES),
+            caption="The output ends:",
+            keep="tail",
+        ),
+        environment=Block("the environment", _environment(record)),
+        collect_env=_folded(
+            "the versions",
+            [line for line in collected if not _CPU_TRIVIA.match(line)],
+            "collect_env",
+        ),
+        cpu=_folded(
+            "details of the CPU",
+            [line for line in collected if _CPU_TRIVIA.match(line)],
+            "collect_env: details of the CPU",
+        ),
+        runs=_folded("the other runs", _other_runs(run, subject), "Other runs that failed"),
+    )
+
+
+def _folded(name: str, lines: list[str], caption: str) -> Block:
+    return Block(name, lines, caption=caption, keep="ends", folded=True)
+
+
+def _lines(content: str) -> list[str]:
+    lines = content.replace("\r\n", "\n").rstrip().split("\n") if content.strip() else []
+    return [line if len(line) <= _MAX_LINE else line[:_MAX_LINE] + "…" for line in lines]
+
+
+def _findings(run: Run) -> list[str]:
+    return [
+        f"- **{label}:** "
+        + (markup.code if verbatim else markup.prose)(_shortened(" ".join(said.split())))
+        for label, said, verbatim in wording.paragraphs(run)
+    ]
+
+
+def _shortened(paragraph: str) -> str:
+    return text.one_line(paragraph, _MAX_PARAGRAPH)
+
+
+def _command(record: Record) -> list[str]:
+    return _lines(wording.command(record.command))
+
+
+def _environment(record: Record) -> list[str]:
+    return [
+        *(f"{name}: {value}" for name, value in wording.environment(record)),
+        *(text.one_line(f"{name}={value}") for name, value in record.environment.variables.items()),
+    ]
+
+
+def _others(diagnosis: Diagnosis) -> list[str]:
+    """In a hang, where the others wait is half of the answer."""
+    lines = []
+    record = diagnosis.record
+    with_stacks = [item for item in diagnosis.collateral if item.process.threads]
+    for item in with_stacks[:_MAX_OTHERS]:
+        if thread := hangs.main_thread(item.process):
+            python = stacks.python_rows(thread.python, record, bool(item.process.forked))
+            rows = stacks.lines(python) + stacks.lines(stacks.native_rows(thread.native))
+            lines += [text.one_line(phrases.aftermath(item, record)), *(f"  {row}" for row in rows)]
+    more = len(with_stacks) - _MAX_OTHERS
+    return lines + [f"… and {more} more"] * (more > 0)
+
+
+def _other_runs(run: Run, subject: Subject) -> list[str]:
+    return [
+        text.one_line(f"{other.name}: {wording.headline(other.diagnosis)}", 400)
+        for other in subject.by_interest
+        if other is not run and (other.is_unexpected or other.diagnosis.outcome != "pass")
+    ]

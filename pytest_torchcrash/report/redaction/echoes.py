@@ -1,0 +1,109 @@
+"""What was found to be private in one place, wherever else it stands."""
+
+import builtins
+import functools
+import keyword
+import re
+from collections.abc import Iterable, Iterator
+
+from pytest_torchcrash.catalog import modes
+from pytest_torchcrash.report.redaction import identities
+from pytest_torchcrash.report.redaction.spans import START, Kind, Span
+
+# Names of accounts and machines that identify nobody, and words on which a diagnosis rests.
+_COMMON = """
+    admin anaconda app apps base bin cache call child code conda container cpu cuda data debian
+    default dev docker ec2-user env envs error exception fedora file gloo gpu guest home host
+    jovyan jupyter last lib library lightning line linux local localhost log login main master mnt
+    model models most nccl net node numpy nvidia opt peer pid process project projects public
+    python python3 pytorch rank recent root run runner scratch secret server share shared signal
+    site software src test tests thread tmp tools torch traceback train ubuntu user users usr var
+    venv version work worker workspace address password token timeout idle deadline pip mode
+"""
+_TOKEN = re.compile(r"[^\W_]+(?:[._-][^\W_]+)*")
+_PART = re.compile(r"[^\W_]+")
+_IDENTIFIER = re.compile(r"\w+")
+_GLUED = re.compile(r"(?<=\\)[nrt]|(?<=[\[;])\d{1,3}m|(?<=%)[23][0-9A-F]")
+_VERSION = re.compile(r"v?\d+(\.\d+)*([a-z]{1,3}\d*)?|(cu|py|cp|rank|python)[\d.]+")
+_LONGEST_NAME = 12  # parts, as between the dots of a host's name
+_SHORTEST_NAME, _SHORTEST_SECRET = 3, 6
+_MOST_LITERALS = 256
+
+
+@functools.cache
+def _ordinary() -> frozenset[str]:
+    rules = " ".join(str(mode.about.rule) for mode in modes.bundled())
+    words = [*_COMMON.split(), *keyword.kwlist, *dir(builtins), *_IDENTIFIER.findall(rules)]
+    return frozenset(word.lower() for word in words)
+
+
+class Echoes:
+    """`code` is text whose identifiers must stay as they are, whoever is named like one."""
+
+    def __init__(self, known: Iterable[tuple[str, Kind]], code: Iterable[str]) -> None:
+        self._code = {word for text in code for word in _IDENTIFIER.findall(text)}
+        self._names: dict[str, Kind] = {}
+        self._literals: dict[str, Kind] = {}
+        for value, kind in known:
+            if kind in (Kind.USER, Kind.HOST):
+                self._add_name(value.lower(), kind)
+            elif self._is_distinct(value, kind) and len(self._literals) < _MOST_LITERALS:
+                self._literals.setdefault(value, kind)
+        self._first_parts = {_PART.findall(name)[0] for name in self._names}
+
+    def _add_name(self, name: str, kind: Kind) -> None:
+        for form in (name, name.partition(".")[0]) if kind is Kind.HOST else (name, *name.split()):
+            is_word = _TOKEN.fullmatch(form) and len(form) >= _SHORTEST_NAME
+            # The first label of www.some-lab.org is no machine's name.
+            is_name = form == name or kind is Kind.USER or not form.isalpha()
+            if is_word and is_name and form not in _ordinary() and not _VERSION.fullmatch(form):
+                self._names.setdefault(form, kind)
+
+    def _is_distinct(self, value: str, kind: Kind) -> bool:
+        if kind is Kind.HOME:
+            return value.count("/") > 1
+        is_word = value in self._code or value.lower() in _ordinary() or _VERSION.fullmatch(value)
+        return kind is not Kind.ADDRESS and len(value) >= _SHORTEST_SECRET and not is_word
+
+    def find(self, text: str) -> Iterator[Span]:
+        for value, kind in self._literals.items():
+            if value not in text:
+                continue
+            for found in re.finditer(rf"{START}{re.escape(value)}(?![\w-])", text):
+                if kind is not Kind.HOME or identities.starts_path(text, found.start()):
+                    yield Span(*found.span(), kind)
+        if not self._names:
+            return
+        lowered = text.lower()
+        if len(self._first_parts) < _MOST_LITERALS and not any(
+            part in lowered for part in self._first_parts
+        ):
+            return
+        for token in _TOKEN.finditer(text):
+            yield from self._within(text, *token.span())
+            if glued := _GLUED.match(text, token.start()):
+                yield from self._within(text, glued.end(), token.end())
+
+    def _within(self, text: str, start: int, end: int) -> Iterator[Span]:
+        """Each run of a token's parts that is a name, as `ada` in `run_ada.log`."""
+        parts = list(_PART.finditer(text, start, end))
+        for index, first in enumerate(parts):
+            if first[0].lower() not in self._first_parts:
+                continue
+            for last in reversed(parts[index : index + _LONGEST_NAME]):
+                kind = self._names.get(text[first.start() : last.end()].lower())
+                if kind and not self._is_code(text, first.start(), last.end()):
+                    yield Span(first.start(), last.end(), kind)
+                    break
+
+    def _is_code(self, text: str, start: int, end: int) -> bool:
+        before, after = text[max(0, start - 200) : start], text[end : end + 200]
+        if "-packages" in before.rpartition(" ")[2].rpartition(":")[2]:
+            return True
+        if before.endswith(("/", "\\")) and after.startswith(("/", "\\")):
+            return False  # a folder, whatever else bears the name
+        head, tail = _IDENTIFIER.match(before[::-1]), _IDENTIFIER.match(after)
+        left, right = head.end() if head else 0, tail.end() if tail else 0
+        if text[start - left : end + right] in self._code:
+            return True
+        return before[: len(before) - left].endswith("::") or after.startswith(("::", "("), right)

@@ -1,0 +1,133 @@
+"""What a report is about: diagnosed runs and a suite's table, redacted once for every format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pytest_torchcrash.catalog.modes import Mode
+from pytest_torchcrash.diagnosis import Diagnosis, diagnose
+from pytest_torchcrash.record.model import Record, Target
+from pytest_torchcrash.report import redaction
+from pytest_torchcrash.study.results import Result, Results
+
+_Content = tuple[list[tuple[Record, str, str | None]], list[tuple[str, Target]], list[Result]]
+
+
+class Source(NamedTuple):
+    """`folder` is the record's, relative to what is reported on. `output` is the whole log.
+
+    `modes` are those to diagnose against, by default the bundled ones.
+    """
+
+    record: Record
+    folder: str = ""
+    output: str | None = None
+    modes: tuple[Mode, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """`result` is the suite's judgement of the run. `number` counts from 1, the earliest first."""
+
+    number: int
+    name: str
+    diagnosis: Diagnosis
+    result: Result | None
+    output: str
+
+    @property
+    def record(self) -> Record:
+        return self.diagnosis.record
+
+    @property
+    def is_unexpected(self) -> bool:
+        return self.result is not None and self.result.status in ("failed", "unconfirmed")
+
+
+class Cell(NamedTuple):
+    result: Result
+    run: Run | None
+
+
+class Column(NamedTuple):
+    label: str
+    target: Target
+    simulated: bool
+
+
+class Row(NamedTuple):
+    id: str
+    cells: list[Cell | None]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`removed` has the kinds that redaction took out, and is None without redaction."""
+
+    runs: list[Run]
+    columns: list[Column]
+    rows: list[Row]
+    removed: tuple[str, ...] | None
+
+    @property
+    def by_interest(self) -> list[Run]:
+        """What a suite did not expect, then other failures, then passes; the latest first."""
+        return sorted(
+            self.runs,
+            key=lambda run: (not run.is_unexpected, run.diagnosis.outcome == "pass", -run.number),
+        )
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [cell for row in self.rows for cell in row.cells if cell]
+
+    @property
+    def redaction(self) -> str:
+        if self.removed is None:
+            return "Not redacted."
+        return f"Redacted: {'; '.join(self.removed) or 'nothing was found'}."
+
+
+def prepare(sources: Sequence[Source], results: Results | None, redact: bool = True) -> Subject:
+    results = results or Results(0, {}, [])
+    content: _Content = (
+        [(source.record, source.folder, source.output) for source in sources],
+        list(results.targets.items()),
+        results.scripts,
+    )
+    removed = None
+    if redact:
+        content, removed = redaction.redact(content, _Content)
+    records, targets, shown = content
+    # Joined by what they were called before: redaction may give two things one name.
+    pairs = list(zip(results.scripts, shown, strict=True))
+    judged = {original.record: result for original, result in pairs}
+    runs: dict[str | None, Run] = {}
+    every: list[Run] = []
+    for source, (record, folder, output) in zip(sources, records, strict=True):
+        result = judged.get(source.folder)
+        diagnosis = diagnose(record, source.modes)
+        name = result.id if result else folder or _name(record)
+        every.append(Run(len(every) + 1, name, diagnosis, result, output or record.output))
+        runs[source.folder] = every[-1]
+    labels = list(results.targets)
+    rows: dict[str, Row] = {}
+    for original, result in sorted(pairs, key=lambda pair: _reading_order(pair[0].id)):
+        row = rows.setdefault(original.id, Row(result.id, [None] * len(labels)))
+        row.cells[labels.index(original.target)] = Cell(result, runs.get(original.record))
+    simulated = {result.target for result in results.scripts if result.simulated}
+    columns = [
+        Column(name, target, label in simulated)
+        for label, (name, target) in zip(labels, targets, strict=True)
+    ]
+    return Subject(every, columns, list(rows.values()), removed)
+
+
+def _name(record: Record) -> str:
+    path = record.script.path if record.script else next(iter(record.command), "")
+    return path.replace("\\", "/").rpartition("/")[2] or "run"
+
+
+def _reading_order(script_id: str) -> tuple[str, bool, str]:
+    folder, _, name = script_id.rpartition("/")
+    return folder, name.startswith("fixed"), name

@@ -1,0 +1,143 @@
+"""The sentences and facts that the Markdown, the zip and the page have in common."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+
+from pytest_torchcrash.catalog.expectations import satisfies
+from pytest_torchcrash.diagnosis import Diagnosis
+from pytest_torchcrash.record.model import Record, Target
+from pytest_torchcrash.report import findings, phrases, text
+from pytest_torchcrash.report.findings import Finding
+from pytest_torchcrash.report.subject import Cell, Column, Run
+from pytest_torchcrash.study.results import Result
+
+_MAX_TITLE = 130
+_IN_BYTES = ("stack", "core_file", "locked_memory", "address_space")
+
+
+def title(run: Run) -> str:
+    """Fit for an issue's title: nothing of one run alone, such as a pid."""
+    diagnosis, failure = run.diagnosis, run.diagnosis.failure
+    if failure is None:
+        said = verdict(run) or f"{run.name}: {phrases.headline(diagnosis)}"
+    else:
+        who = phrases.name(failure.role, None, None)
+        if failure.kind == "hang":
+            said = f"Hang in {who}"
+        else:
+            raised = failure.error and failure.error.type.rpartition(".")[2]
+            said = f"{raised or failure.signal or 'Failure'} in {who}"
+        # A title outlives the doubt, so it names no mode that is only suspected.
+        if diagnosis.mode and diagnosis.candidates[0].confidence != "suspected":
+            said += f": {diagnosis.mode.about.title}"
+        elif where := (diagnosis.signature or "").partition(" in ")[2].partition(" < ")[0]:
+            said += f", in {where}"
+    return text.one_line(said, _MAX_TITLE) + _mark(run.record)
+
+
+def headline(diagnosis: Diagnosis) -> str:
+    said = text.one_line(phrases.headline(diagnosis))
+    return said[:1].upper() + said[1:] + _mark(diagnosis.record)
+
+
+def _mark(record: Record) -> str:
+    return " (simulated CUDA)" if record.environment.simulated else ""
+
+
+def verdict(run: Run) -> str | None:
+    """How a script departed from what the suite expected."""
+    if not run.result or not run.is_unexpected:
+        return None
+    return f"{run.result.id} {run.result.reason or run.result.status}"
+
+
+def paragraphs(run: Run) -> list[Finding]:
+    """The diagnosis's findings, with what the suite and the catalogue add to them."""
+    diagnosis, result = run.diagnosis, run.result
+    added = {
+        "Suite": verdict(run),
+        "Baseline": result and result.change,
+        "Rate": result and result.rate,
+    }
+    found = [Finding(label, said) for label, said in added.items() if said]
+    found += findings.of(diagnosis)
+    if diagnosis.mode and (release := diagnosis.mode.about.fixed_in):
+        torch = run.record.environment.target.torch
+        again = f". This run had {torch}, so it may be back" * satisfies(torch, f">={release}")
+        after_fix = [at + 1 for at, each in enumerate(found) if each.label == "Fix"]
+        found.insert(
+            min(after_fix, default=len(found)), Finding("Fixed in", f"torch {release}{again}.")
+        )
+    return found
+
+
+def links(diagnosis: Diagnosis) -> list[str]:
+    known = diagnosis.mode.about.links if diagnosis.mode else ()
+    return [link for link in known if link.startswith(("https://", "http://"))]
+
+
+def command(words: Sequence[str]) -> str:
+    """As a shell takes it. A redacted home directory stays outside the quotes, to be expanded."""
+    quoted = (f"~/{shlex.quote(w[2:])}" if w.startswith("~/") else shlex.quote(w) for w in words)
+    return text.inert(" ".join(quoted))
+
+
+def versions(target: Target, simulated: bool = False) -> list[tuple[str, str]]:
+    """Those that are known."""
+    gpus = ", ".join(f"{count} × {name}" for name, count in Counter(target.gpus).items())
+    known = {
+        "torch": target.torch,
+        "Lightning": target.lightning,
+        "Python": target.python,
+        "CUDA": f"{target.cuda or ''} (simulated, not a GPU)".strip() if simulated else target.cuda,
+        "cuDNN": target.cudnn,
+        "NCCL": target.nccl,
+        "Driver": target.driver,
+        "GPUs": gpus,
+        "OpenMP": target.openmp,
+        "Installed with": target.installer,
+    }
+    return [(name, text.one_line(value, 80)) for name, value in known.items() if value]
+
+
+def environment(record: Record) -> list[tuple[str, str]]:
+    found = record.environment
+    limits = [
+        f"{name.replace('_', ' ')} {_amount(name, value)}" for name, value in found.limits.items()
+    ]
+    rest = {"System": found.system, "Limits": ", ".join(limits)}
+    return [
+        *versions(found.target, found.simulated),
+        *((name, text.one_line(value)) for name, value in rest.items() if value),
+    ]
+
+
+def _amount(name: str, value: int | None) -> str:
+    if value is None:
+        return "unlimited"
+    return f"{value >> 10:,} KiB" if name in _IN_BYTES and value else f"{value:,}"
+
+
+def column(each: Column) -> str:
+    chief = ("torch", "Lightning", "Python", "CUDA", "GPUs")
+    named = versions(each.target, each.simulated)
+    return ", ".join(f"{name} {value}" for name, value in named if name in chief) or each.label
+
+
+def outcome(result: Result) -> str:
+    """What a script did, or nothing if it did not run."""
+    words = (result.outcome, result.signal, result.role and f"in {result.role}")
+    return " ".join(filter(None, (*words, "(simulated)" if result.simulated else None)))
+
+
+def remarks(result: Result) -> list[str]:
+    change = result.change and f"baseline: {result.change}"
+    said = (result.reason, change, result.rate, *result.suspicions)
+    return [text.one_line(each) for each in said if each]
+
+
+def tally(cells: Sequence[Cell]) -> str:
+    counts = Counter[str](cell.result.status for cell in cells)
+    order = ("failed", "unconfirmed", "passed", "skipped")
+    return ", ".join(f"{counts[status]} {status}" for status in order if counts[status])

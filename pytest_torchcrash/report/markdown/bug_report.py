@@ -57,7 +57,7 @@ def _logs(found: Evidence) -> list[Block]:
 
 def _versions(found: Evidence) -> _Parts:
     collected = found.collect_env if found.collect_env.lines else _NO_COLLECT_ENV
-    return [found.environment, collected, found.cpu]
+    return [found.environment, collected]
 
 
 class _Form(NamedTuple):

@@ -12,7 +12,8 @@ from pytest_torchcrash.report.markdown import markup
 class Block:
     """Lines of code in `language` or, without one, of Markdown. `name` is for saying it was cut.
 
-    `keep` says which lines are the last to go. With `folded`, the caption opens the block.
+    The lines at the positions in `trivia` are the first to go, and `keep` says which are the last.
+    With `folded`, the caption opens the block.
     """
 
     name: str
@@ -21,6 +22,7 @@ class Block:
     caption: str | None = None
     keep: Literal["head", "tail", "ends"] = "head"
     folded: bool = False
+    trivia: Sequence[int] = ()
     shown: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -29,11 +31,15 @@ class Block:
     def render(self) -> str:
         if not self.shown:
             return ""
-        head = {"head": self.shown, "tail": 0, "ends": (self.shown + 1) * 2 // 3}[self.keep]
         hidden = len(self.lines) - self.shown
+        dropped = set(self.trivia[:hidden])
+        rest = [line for at, line in enumerate(self.lines) if at not in dropped]
+        head = {"head": self.shown, "tail": 0, "ends": (self.shown + 1) * 2 // 3}[self.keep]
+        if dropped and len(rest) == self.shown:
+            head = min(dropped)
         comment = "# " if self.language in ("python", "sh") else ""
         gap = [f"{comment}… {hidden:,} line{'s' * (hidden > 1)} cut"] if hidden else []
-        lines = [*self.lines[:head], *gap, *self.lines[head + hidden :]]
+        lines = [*rest[:head], *gap, *rest[head + hidden - len(dropped) :]]
         body = markup.fenced(lines, self.language) if self.language else "\n".join(lines)
         if self.folded:
             return f"<details>\n<summary>{self.caption}</summary>\n\n{body}\n\n</details>"

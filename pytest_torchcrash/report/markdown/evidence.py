@@ -1,6 +1,7 @@
 """The blocks of a bug report, whichever form they go into."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_torchcrash.diagnosis import Diagnosis, hangs
@@ -30,7 +31,6 @@ class Evidence:
     output: Block
     environment: Block
     collect_env: Block
-    cpu: Block
     runs: Block
 
     @property
@@ -38,7 +38,7 @@ class Evidence:
         """The least useful first, each with the number of lines that is worth keeping for now."""
         return [
             (self.runs, 0),
-            (self.cpu, 0),
+            (self.collect_env, len(self.collect_env.lines) - len(self.collect_env.trivia)),
             (self.output, 40),
             (self.processes, 40),
             (self.native, 60),
@@ -64,6 +64,7 @@ def gather(run: Run, subject: Subject) -> Evidence:
     python = listing.lines(listing.python(failure.python, record), True) if failure else []
     native = listing.lines(listing.native(failure.native), False) if failure else []
     collected = _lines(record.environment.collect_env or "")
+    trivia = [at for at, line in enumerate(collected) if _CPU_TRIVIA.match(line)]
     return Evidence(
         findings=Block("the diagnosis", _findings(run), None),
         backtrace=Block("the short stack", short),
@@ -79,22 +80,13 @@ def gather(run: Run, subject: Subject) -> Evidence:
             keep="tail",
         ),
         environment=Block("the environment", _environment(record)),
-        collect_env=_folded(
-            "the versions",
-            [line for line in collected if not _CPU_TRIVIA.match(line)],
-            "collect_env",
-        ),
-        cpu=_folded(
-            "details of the CPU",
-            [line for line in collected if _CPU_TRIVIA.match(line)],
-            "collect_env: details of the CPU",
-        ),
+        collect_env=_folded("collect_env", collected, "collect_env", trivia),
         runs=_folded("the other runs", _other_runs(run, subject), "Other runs that failed"),
     )
 
 
-def _folded(name: str, lines: list[str], caption: str) -> Block:
-    return Block(name, lines, caption=caption, keep="ends", folded=True)
+def _folded(name: str, lines: list[str], caption: str, trivia: Sequence[int] = ()) -> Block:
+    return Block(name, lines, caption=caption, keep="ends", folded=True, trivia=trivia)
 
 
 def _lines(content: str) -> list[str]:

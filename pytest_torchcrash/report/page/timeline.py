@@ -92,10 +92,12 @@ def _tree(record: Record) -> Iterator[tuple[Process, int]]:
 
 
 def _name(process: Process) -> str:
-    name = phrases.who(process).removeprefix("the ").removeprefix("a ")
     if process.role == "child" and process.command and not process.forked:
-        name += f": {text.one_line(process.command[0].rpartition('/')[2], 24)}"
-    return name
+        return text.one_line(process.command[0].rpartition("/")[2], 24)
+    # The tree shows whose a worker or a child is.
+    is_nested = process.role in ("worker", "child") and process.parent is not None
+    name = phrases.name(process.role, None if is_nested else process.rank, process.worker)
+    return name.removeprefix("the ").removeprefix("a ")
 
 
 def _ending(process: Process, record: Record) -> str:

@@ -97,11 +97,11 @@ class _Redactor:
         if text.field == "command" and equals and credentials.is_secret(option, given):
             yield Span(len(option) + 1, len(value), Kind.SECRET)  # spaces and all
         context = f"{text.name}{'=' if names_it else ' '}" if text.name else ""
-        whole, shift = context + value, len(context)
+        whole, shift, is_code = context + value, len(context), text.field in _CODE
         for start, end, kind in (
-            *credentials.find(whole, is_code=text.field in _CODE),
+            *credentials.find(whole, is_code),
             *addresses.find(whole, self._versions),
-            *identities.find(whole),
+            *identities.find(whole, is_code),
         ):
             if start >= shift:
                 yield Span(start - shift, end - shift, kind)

@@ -35,7 +35,7 @@ _OF_A_PACKAGE = re.compile(
     r")\Z",
     re.I,
 )
-_PORT = re.compile(r"\]?[:<]\d{2,5}\b|['\"]?, \d{4,5}\)|/\d\d?\b")
+_PORT = re.compile(r"\]?:\d{2,5}\b|<\d{1,5}>|['\"]?, \d{4,5}\)|/\d\d?\b")
 _LOOK_BACK = 120
 _LARGEST_MAJOR, _LARGEST_MINOR = 30, 30
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from pytest_torchcrash.report.redaction.spans import START, Kind, Span, matching
+from pytest_torchcrash.report.redaction.spans import START, Kind, Span, is_quoted, matching
 
 _ISSUED = (
     r"(?:hf|api_org)_[A-Za-z0-9]{20,}",  # Hugging Face
@@ -23,6 +23,7 @@ _SHAPES = (
     re.compile(r"hooks\.slack\.com/\w{1,16}/([\w/]{16,})"),
     re.compile(r"/api/webhooks/([\w/-]{16,})"),
     re.compile(r"login[ =](?:--\w{1,16} )?((?:local-)?[0-9a-f]{40})\b"),  # wandb's
+    re.compile(r"login \S{1,64}\s{1,8}password (\S+)"),  # in a .netrc
     re.compile(r"[?&](?:sig|[Ss]ignature|X-(?:Amz|Goog)-Signature)=([\w%+/=-]{8,})"),
 )
 # Up to the last "@": people leave one unescaped in a password.
@@ -55,10 +56,14 @@ _SURE = re.compile(
 )
 _PERHAPS = re.compile(r"\b(token|key|auth|authorization)$")
 _OF_A_TOKENIZER = re.compile(r"\b(pad|eos|bos|unk|sep|cls|mask|start|end|stop|image|next) token$")
-_NO_VALUE = re.compile(r"(?i)(none|null|nil|true|false|str|\*+|\.+)$|[<$({\[-]|%[s(]|0x[0-9a-f]+$")
+_NO_VALUE = re.compile(
+    r"(?i:none|null|nil|true|false|str|\*+|\.+|[({\[]+|0x[0-9a-f]+|\$[a-z_]+|\[\w+\])$"
+    r"|<|--\w|\$[{(]|\{[\w.]*[\[(}]|%[s(]"  # a placeholder, or the next option
+)
 _EXPRESSION = re.compile(r"[A-Za-z_][\w.]*[(\[]|(self|args|cfg|config|os|opts?|settings)\.")
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z0-9]{12})[\w+/=.~%-]{16,}")
-_END_OF_VALUE = re.compile(r"&\w+=|;\w+=|\\n|[,;)\]}]+\Z")
+_OPAQUE = re.compile(r"(?![a-z_]+_[a-z]+$)([\w.-]{12,}|(?=.*\d)(?=.*[A-Za-z])[\w-]{8,11})")
+_END_OF_VALUE = re.compile(r"&\w+(=|\Z)|;\w+=|\\n|[,;)\]}]+\Z")
 
 
 def find(text: str, is_code: bool) -> Iterator[Span]:
@@ -80,7 +85,7 @@ def is_secret(name: str, value: str) -> bool:
         return False
     # To a model, "token" and "key" are everyday words. Not so in the environment or an option.
     is_setting = name.isupper() or name.startswith("--")
-    if is_setting and words.endswith("token") and len(value) >= 6:
+    if words.endswith("token") and (len(value) >= 6 if is_setting else _OPAQUE.fullmatch(value)):
         return True
     if is_setting and len(value) >= 8 and value.isalnum() and not value.isalpha():
         return True
@@ -105,14 +110,13 @@ def _assigned(text: str, is_code: bool) -> Iterator[Span]:
         if not found or not before:
             continue
         name = text[before.start() : found.end("rest")]
-        line = text[max(0, before.start() - 200) : before.start()].rpartition("\n")[2]
         if found["space"] and not name.startswith("--"):
             continue
         start, end = found.span(found.lastgroup or 0)
         if found["bare"]:
-            is_quoted = text[start - 1] in "\"'" or any(mark in line for mark in "#\"'")
+            is_variable = is_code and not is_quoted(text, start)
             # "password=password)" in a traceback's source line passes a variable on.
-            if (is_code and not is_quoted) or _is_expression(name, found["bare"]):
+            if is_variable or _is_expression(name, found["bare"]):
                 continue
             if ending := _END_OF_VALUE.search(found["bare"][:512]):
                 end = start + ending.start()

@@ -11,29 +11,31 @@ from pytest_torchcrash.report.redaction import identities
 from pytest_torchcrash.report.redaction.spans import START, Kind, Span
 
 # Names of accounts and machines that identify nobody, and words on which a diagnosis rests.
-_COMMON = """
-    admin anaconda app apps base bin cache call child code conda container cpu cuda data debian
-    default dev docker ec2-user env envs error exception fedora file gloo gpu guest home host
-    jovyan jupyter last lib library lightning line linux local localhost log login main master mnt
-    model models most nccl net node numpy nvidia opt peer pid process project projects public
-    python python3 pytorch rank recent root run runner scratch secret server share shared signal
-    site software src test tests thread tmp tools torch traceback train ubuntu user users usr var
-    venv version work worker workspace address password token timeout idle deadline pip mode
+_COMMON_WORDS = """
+    address admin anaconda app apps base bin cache call child code conda container cpu cuda data
+    deadline debian default dev docker ec2-user env envs error exception fedora file gloo gpu guest
+    home host idle jovyan jupyter last lib library lightning line linux local localhost log login
+    main master mnt mode model models most nccl net node nullptr numpy nvidia opt password peer pid
+    pip process project projects public python python3 pytorch rank recent root run runner scratch
+    secret server share shared signal site software src test tests thread timeout tmp token tools
+    torch traceback train ubuntu user users usr var venv version work worker workspace
 """
+_COMMON = frozenset(_COMMON_WORDS.split())
 _TOKEN = re.compile(r"[^\W_]+(?:[._-][^\W_]+)*")
 _PART = re.compile(r"[^\W_]+")
 _IDENTIFIER = re.compile(r"\w+")
 _GLUED = re.compile(r"(?<=\\)[nrt]|(?<=[\[;])\d{1,3}m|(?<=%)[23][0-9A-F]")
-_VERSION = re.compile(r"v?\d+(\.\d+)*([a-z]{1,3}\d*)?|(cu|py|cp|rank|python)[\d.]+")
+_VERSION = re.compile(r"v?\d{1,5}(\.\d+)*((a|b|rc)\d+)?|(cu|py|cp|rank|python)[\d.]+")
 _LONGEST_NAME = 12  # parts, as between the dots of a host's name
-_SHORTEST_NAME, _SHORTEST_SECRET = 3, 6
+_SHORTEST_NAME = 2
+_LITERAL_LENGTHS = range(6, 513)
 _MOST_LITERALS = 256
 
 
 @functools.cache
 def _ordinary() -> frozenset[str]:
     rules = " ".join(str(mode.about.rule) for mode in modes.bundled())
-    words = [*_COMMON.split(), *keyword.kwlist, *dir(builtins), *_IDENTIFIER.findall(rules)]
+    words = [*_COMMON, *keyword.kwlist, *dir(builtins), *_IDENTIFIER.findall(rules)]
     return frozenset(word.lower() for word in words)
 
 
@@ -47,8 +49,10 @@ class Echoes:
         for value, kind in known:
             if kind in (Kind.USER, Kind.HOST):
                 self._add_name(value.lower(), kind)
-            elif self._is_distinct(value, kind) and len(self._literals) < _MOST_LITERALS:
-                self._literals.setdefault(value, kind)
+            elif kind is Kind.URL_CREDENTIALS:
+                self._add_literal(value.split(":", 1)[-1], Kind.SECRET)
+            elif kind in (Kind.SECRET, Kind.HOME):  # the others show by their shape
+                self._add_literal(value, kind)
         self._first_parts = {_PART.findall(name)[0] for name in self._names}
 
     def _add_name(self, name: str, kind: Kind) -> None:
@@ -56,14 +60,16 @@ class Echoes:
             is_word = _TOKEN.fullmatch(form) and len(form) >= _SHORTEST_NAME
             # The first label of www.some-lab.org is no machine's name.
             is_name = form == name or kind is Kind.USER or not form.isalpha()
-            if is_word and is_name and form not in _ordinary() and not _VERSION.fullmatch(form):
+            if is_word and is_name and form not in _COMMON and not _VERSION.fullmatch(form):
                 self._names.setdefault(form, kind)
 
-    def _is_distinct(self, value: str, kind: Kind) -> bool:
-        if kind is Kind.HOME:
-            return value.count("/") > 1
+    def _add_literal(self, value: str, kind: Kind) -> None:
+        if len(value) not in _LITERAL_LENGTHS or len(self._literals) >= _MOST_LITERALS:
+            return
         is_word = value in self._code or value.lower() in _ordinary() or _VERSION.fullmatch(value)
-        return kind is not Kind.ADDRESS and len(value) >= _SHORTEST_SECRET and not is_word
+        # A container's home may be /workspace, which is nobody's.
+        if value.count("/") > 1 if kind is Kind.HOME else not is_word:
+            self._literals.setdefault(value, kind)
 
     def find(self, text: str) -> Iterator[Span]:
         for value, kind in self._literals.items():
@@ -92,16 +98,19 @@ class Echoes:
                 continue
             for last in reversed(parts[index : index + _LONGEST_NAME]):
                 kind = self._names.get(text[first.start() : last.end()].lower())
-                if kind and not self._is_code(text, first.start(), last.end()):
+                if kind and not self._is_innocent(text, first.start(), last.end()):
                     yield Span(first.start(), last.end(), kind)
                     break
 
-    def _is_code(self, text: str, start: int, end: int) -> bool:
+    def _is_innocent(self, text: str, start: int, end: int) -> bool:
         before, after = text[max(0, start - 200) : start], text[end : end + 200]
         if "-packages" in before.rpartition(" ")[2].rpartition(":")[2]:
             return True
         if before.endswith(("/", "\\")) and after.startswith(("/", "\\")):
             return False  # a folder, whatever else bears the name
+        name = text[start:end].lower()
+        if (len(name) == _SHORTEST_NAME and name.isalpha()) or name in _ordinary():
+            return True
         head, tail = _IDENTIFIER.match(before[::-1]), _IDENTIFIER.match(after)
         left, right = head.end() if head else 0, tail.end() if tail else 0
         if text[start - left : end + right] in self._code:

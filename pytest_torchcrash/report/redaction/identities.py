@@ -6,17 +6,18 @@ The text may come from any machine, so nothing here asks this one who it is.
 import re
 from collections.abc import Iterator
 
-from pytest_torchcrash.report.redaction.spans import START, Kind, Span, matching
+from pytest_torchcrash.report.redaction.spans import START, Kind, Span, is_quoted, matching
 
 _USER = r"(\w(?:[\w.@-]{0,62}\w)?)"
 _HOST = r"([A-Za-z0-9](?:[\w.-]{0,251}[A-Za-z0-9])?)"
 _IS = r"""["']?\]?[ ]{0,16}[=:][ ]{0,4}["']?"""
 _NO_CODE = r"(?!os\.|args\.|self\.)(?![\w.-]{0,253}[(\[])"
+_NO_PROSE = r"(?!(?:and|are|can|is|must|option|or|should|to|was|will)\b)"
 
 _PATH_START = re.compile(rf"{START}(?<![_.~>}}-])|(?<=-[ILl])")
 _HOMES = (
     # Clusters put a group, a number or an initial between.
-    re.compile(rf"/(?:homes?\d?|Users|users)/(?:(?:users?/(?=\w+/\.)|\d{{1,6}}/|[a-z]/))?{_USER}"),
+    re.compile(rf"/(?:homes?\d?|Users|users)/(?:users/|\d{{1,6}}/|[a-z]/)?(?![a-z]/<){_USER}"),
     re.compile(
         r"[A-Za-z]:(?:\\{1,4}|/)[Uu]sers(?:\\{1,4}|/)"
         r"(\w[\w.-]{0,40}(?:(?: [\w.-]{1,40}){1,3}(?=[\\/]))?)"
@@ -28,9 +29,9 @@ _USERS = tuple(
     for pattern in (
         rf"/{_USER}/\.(?:cache|local|conda|pyenv|config|ssh|virtualenvs|bashrc|netrc)\b",
         rf"/{_USER}/(?:(?:ana|mini)conda[23]?|miniforge3?|mambaforge)/",
-        rf"(?:torchinductor_|pytest-of-)(?![a-z]{{0,8}}_?(?:cache|dir|root)){_USER}",
+        rf"/(?:torchinductor_|pytest-of-)(?!cache){_USER}",
         rf"(?:USER(?:NAME)?|LOGNAME){_IS}{_NO_CODE}{_USER}",
-        rf"--user(?:name)?[= ]{_USER}(?![\w.-]{{0,64}}[:=])",
+        rf"--user(?:name)?[= ]{_NO_PROSE}{_USER}(?![\w.-]{{0,64}}[:=])",
         rf"""user(?:name)?["']?[ ]?[=:][ ]?["']{_USER}["']""",
         rf"logged in as:? {_USER}",
     )
@@ -45,7 +46,9 @@ _HOSTS = tuple(
         rf"(?<![\w.-]){_HOST}:\d{{1,8}}:\d{{1,8}} (?:\[\d{{1,3}}\] )?(?:\S{{1,80}} )?NCCL ",
         rf"host {{2,16}}: {_HOST}",  # torchrun's summary
         rf"\[{_HOST}:\d{{3,8}}(?::\d{{1,3}}:\d{{1,8}})?\] (?:\*\*\*|\[|[A-Z])",  # Open MPI, UCX
-        rf"(?:on node|on host|Local host:) {{1,16}}(?=[\w.-]{{0,63}}[A-Za-z]){_HOST}(?= exited|$)",
+        rf"on node {_HOST} exited",
+        rf"on (?:node|host) (?=[\w.-]{{0,63}}\d){_HOST}",
+        rf"Local host: {{1,16}}{_HOST}",
         rf"(?:STEP|JOB) [\d.]{{1,24}} ON {_HOST}",
         rf"srun: error: {_HOST}(?=: task|,)",
         rf"slurmstepd-{_HOST}: ",
@@ -56,7 +59,7 @@ _HOSTS = tuple(
         rf"The node '{_HOST}_\d{{1,8}}_\d{{1,4}}'",
         rf"tfevents\.\d{{1,12}}\.{_HOST}\.\d{{1,8}}\.\d",
         rf"(?:HOST(?:NAME)?|MASTER_ADDR|NODENAME|NODELIST){_IS}{_NO_CODE}{_HOST}",
-        rf"--(?:master[_-]addr|rdzv[_-]endpoint|host(?:name)?|nodelist)[= ]{_HOST}",
+        rf"--(?:master[_-]addr|rdzv[_-]endpoint|host(?:name)?|nodelist)[= ]{_NO_PROSE}{_HOST}",
         rf"(?:master_addr|rdzv_endpoint)(?: {{2,16}}: |=(?!master)){_NO_CODE}{_HOST}",
         rf"""host(?:name)?["']?[ ]?[=:][ ]?["']{_HOST}["']""",
         rf"(?:^|[ \[])[Hh]ost(?:name)?(?:: |=)(?=[\w.-]{{0,63}}\d){_NO_CODE}{_HOST}",
@@ -76,21 +79,21 @@ _PUBLIC = re.compile(
 )
 
 
-def find(text: str) -> Iterator[Span]:
+def find(text: str, is_code: bool) -> Iterator[Span]:
     """A user's name is given also where it lies within a home directory."""
     yield from _homes(text)
-    yield from matching(_USERS, text, Kind.USER)
-    hosts = list(matching([*_HOSTS, _IN_URL], text, Kind.HOST))
+    names = [*matching(_USERS, text, Kind.USER), *matching([*_HOSTS, _IN_URL], text, Kind.HOST)]
     for pattern in (_PROMPT_HOST, _REMOTE_HOST):
         for found in pattern.finditer(text):
             at = found.start(1) - 1
             if user := _BEFORE_AT.search(text, max(0, at - 64), at):
-                yield Span(*user.span(), Kind.USER)
-                hosts.append(Span(*found.span(1), Kind.HOST))
-    for span in hosts:
-        host = text[span.start : span.end]
+                names += [Span(*user.span(), Kind.USER), Span(*found.span(1), Kind.HOST)]
+    for span in names:
+        name = text[span.start : span.end]
+        if is_code and text[span.start - 1] in " =" and not is_quoted(text, span.start):
+            continue  # a variable
         # Numbers alone are an address or a rank.
-        if not _PUBLIC.search(host) and host.strip("0123456789."):
+        if span.kind is Kind.USER or (name.strip("0123456789.") and not _PUBLIC.search(name)):
             yield span
 
 

@@ -39,13 +39,19 @@ def matching(patterns: Iterable[re.Pattern[str]], text: str, kind: Kind) -> Iter
             yield Span(*found.span(1), kind)
 
 
+def is_quoted(code: str, position: int) -> bool:
+    """Whether a string or a comment may have begun on this line. In doubt, it has."""
+    line = code[max(0, position - 200) : position].rpartition("\n")[2]
+    return "#" in line or line.count('"') % 2 == 1 or line.count("'") % 2 == 1
+
+
 def apart(spans: Iterable[Span]) -> list[Span]:
     """In order, with those that overlap made one."""
     rank = {kind: index for index, kind in enumerate(Kind)}
     kept: list[Span] = []
     for span in sorted(spans, key=lambda span: (span.start, rank[span.kind])):
-        if kept and span.start < kept[-1].end:
-            kept[-1] = kept[-1]._replace(end=max(span.end, kept[-1].end))
-        else:
+        if not kept or span.start >= kept[-1].end:
             kept.append(span)
+        elif (kept[-1].kind, span.kind) != (Kind.URL_CREDENTIALS, Kind.EMAIL):  # password@host.org
+            kept[-1] = kept[-1]._replace(end=max(span.end, kept[-1].end))
     return kept

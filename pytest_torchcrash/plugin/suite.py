@@ -122,12 +122,12 @@ class Suite:
         if all(result.status == "skipped" for result in self._results.values()):
             self._complaints.append("Every script was skipped, so this run checked nothing.")
             session.exitstatus = session.exitstatus or pytest.ExitCode.NO_TESTS_COLLECTED
-        self._reports.leave(self._gathered())
         try:
             results.save(self._gathered(), self._options.out)
         except TorchcrashError as error:
             self._complaints.append(str(error))
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+        self._reports.leave(self._gathered())
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._is_worker or not self._results:
@@ -158,4 +158,5 @@ class Suite:
                 waiting = progress.status("Adding collect_env to the reports. Ctrl-C skips this.")
                 with contextlib.suppress(TorchcrashError, KeyboardInterrupt), waiting:
                     enrich.add_collect_env(each.python, folders)
-        self._reports.refresh()
+        with contextlib.suppress(KeyboardInterrupt):
+            self._reports.refresh()

@@ -82,6 +82,11 @@ class Subject:
         return [cell for row in self.rows for cell in row.cells if cell]
 
     @property
+    def count(self) -> str:
+        failed = sum(run.diagnosis.outcome not in ("pass", None) for run in self.runs)
+        return f"{failed} of {len(self.runs)} runs failed"
+
+    @property
     def redaction(self) -> str:
         if self.removed is None:
             return "Not redacted."

@@ -20,7 +20,7 @@ def title(run: Run) -> str:
     """Fit for an issue's title: nothing of one run alone, such as a pid."""
     diagnosis, failure = run.diagnosis, run.diagnosis.failure
     if failure is None:
-        said = verdict(run) or f"{run.name}: {phrases.headline(diagnosis)}"
+        said = verdict(run) or _sentence(phrases.headline(diagnosis))
     else:
         who = phrases.name(failure.role, None, None)
         if failure.kind == "hang":
@@ -37,8 +37,11 @@ def title(run: Run) -> str:
 
 
 def headline(diagnosis: Diagnosis) -> str:
-    said = text.one_line(phrases.headline(diagnosis))
-    return said[:1].upper() + said[1:] + _mark(diagnosis.record)
+    return _sentence(text.one_line(phrases.headline(diagnosis))) + _mark(diagnosis.record)
+
+
+def _sentence(said: str) -> str:
+    return said[:1].upper() + said[1:]
 
 
 def _mark(record: Record) -> str:
@@ -47,9 +50,13 @@ def _mark(record: Record) -> str:
 
 def verdict(run: Run) -> str | None:
     """How a script departed from what the suite expected."""
-    if not run.result or not run.is_unexpected:
+    result = run.result
+    if not result or not run.is_unexpected:
         return None
-    return f"{run.result.id} {run.result.reason or run.result.status}"
+    if result.change:
+        why = f" ({result.reason})" if result.reason else ""
+        return f"{result.id} against the baseline: {result.change}{why}"
+    return f"{result.id} {result.reason or result.status}"
 
 
 def paragraphs(run: Run) -> list[Finding]:
@@ -57,11 +64,12 @@ def paragraphs(run: Run) -> list[Finding]:
     diagnosis, result = run.diagnosis, run.result
     added = {
         "Suite": verdict(run),
-        "Baseline": result and result.change,
+        "Baseline": result.change if result and not run.is_unexpected else None,
         "Rate": result and result.rate,
     }
     found = [Finding(label, said) for label, said in added.items() if said]
     found += findings.of(diagnosis)
+    found += [Finding("Suspect", said) for said in (result.suspicions if result else ())]
     if diagnosis.mode and (release := diagnosis.mode.about.fixed_in):
         torch = run.record.environment.target.torch
         again = f". This run had {torch}, so it may be back" * satisfies(torch, f">={release}")
@@ -104,7 +112,8 @@ def versions(target: Target, simulated: bool = False) -> list[tuple[str, str]]:
 def environment(record: Record) -> list[tuple[str, str]]:
     found = record.environment
     limits = [
-        f"{name.replace('_', ' ')} {_amount(name, value)}" for name, value in found.limits.items()
+        f"{name.replace('_', ' ')} {_amount(name, value)}"
+        for name, value in sorted(found.limits.items())
     ]
     rest = {"System": found.system, "Limits": ", ".join(limits)}
     return [
@@ -123,12 +132,6 @@ def column(each: Column) -> str:
     chief = ("torch", "Lightning", "Python", "CUDA", "GPUs")
     named = versions(each.target, each.simulated)
     return ", ".join(f"{name} {value}" for name, value in named if name in chief) or each.label
-
-
-def outcome(result: Result) -> str:
-    """What a script did, or nothing if it did not run."""
-    words = (result.outcome, result.signal, result.role and f"in {result.role}")
-    return " ".join(filter(None, (*words, "(simulated)" if result.simulated else None)))
 
 
 def remarks(result: Result) -> list[str]:

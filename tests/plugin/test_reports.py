@@ -10,7 +10,7 @@ from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import Target
 from pytest_torchcrash.report import page
 from pytest_torchcrash.report.markdown import job_summary
-from pytest_torchcrash.study.results import Result
+from pytest_torchcrash.study.results import Result, Results
 
 from support import NULL_READ, died, record_of, run_pytest, script, write
 
@@ -61,7 +61,7 @@ def test_a_script_that_passes_keeps_no_report_from_an_earlier_run(run):
 
 
 def test_a_report_that_cannot_be_written_leaves_the_verdict(run):
-    assert "own/blocked.py now fails with an error\nA report is missing: " in run.done.stdout
+    assert "now fails with an error\nA report is missing: " in run.done.stdout
     assert "3 failed, 1 passed" in run.done.stdout
     assert run.done.returncode == 1
 
@@ -84,7 +84,7 @@ def test_the_job_summary_is_added_once_to_what_was_there(run):
 def leave(out):
     store.save(record_of(died(1, "SIGSEGV")), out)
     left = reports.Reports(out, out)
-    left.leave({"t": Target()}, [Result("a.py", "t", "failed", record=".")])
+    left.leave(Results(1, {"t": Target()}, [Result("a.py", "t", "failed", record=".")]))
     return left.said
 
 

@@ -46,7 +46,8 @@ def test_the_readme_says_how_to_run_the_script_that_is_in_the_zip(
     environment = replace(teardown.environment, simulated=simulated)
     readme = members(about(replace(teardown, environment=environment)))["README.md"]
     assert readme.endswith(
-        f"pip install torch==2.6.0\ntorchcrash run {option}-- python train.py --name 'two words'\n```\n"
+        "pip install torch==2.6.0\n"
+        f"torchcrash run {option}-- python train.py --name 'two words'\n```\n"
     )
 
 

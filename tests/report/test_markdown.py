@@ -14,7 +14,17 @@ from pytest_torchcrash.study.results import Result, Results
 from support import died, record_of
 
 PIECES = ["`", "```", "~~~", "\n", "\r", " ", "|", "\\", "*", "_", "(", ")", ".", ":", "a", "1"]
-PIECES += ["@name", "#12", "GH-12", "</details>", "<img src=x>", "[a](b)", "www.a.io", "&lt;"]
+PIECES += [
+    "@name",
+    "#12",
+    "GH-12",
+    "a-GH-1",
+    "</details>",
+    "<img src=x>",
+    "[a](b)",
+    "www.a.io",
+    "&lt;",
+]
 PIECES += [":smile:", "$x$", "\x1b[2J", "\u202e", "# ", "- ", "`" * 300, "é"]
 MARKUP = st.lists(st.sampled_from(PIECES), min_size=1, max_size=12).map("".join)
 # What GitHub and Discourse act on in text, after parsing.
@@ -129,6 +139,7 @@ def test_of_several_runs_the_latest_failure_is_told_and_the_others_listed(about)
     runs = [died(1, "SIGBUS"), died(2, "SIGILL"), Process(3, exit_code=0)]
     text = bug_report.render(about(*map(record_of, runs))).text
     assert text.startswith("# SIGILL in the main process\n")
+    assert "In all, 2 of 3 runs failed." in text
     assert "```text\nrun: The main process (pid 1) died of SIGBUS\n```" in text
 
 
@@ -186,7 +197,7 @@ def test_the_job_summary_shows_scripts_against_environments(markdown, matrix):
     text = job_summary.render(matrix)
     assert headings(markdown, text) == [
         "torchcrash: 1 failed, 1 passed, 1 skipped",
-        "`m/repro.py` now crashes on new",
+        "`m/repro.py` against the baseline: regressed (now crashes) on new",
     ]
     head, repro, fixed = table(markdown, text)
     assert head[1].endswith("CUDA 12.4 (simulated, not a GPU)")

@@ -169,6 +169,11 @@ def test_a_name_that_one_field_gives_away_goes_from_the_others():
     )
 
 
+def test_each_of_a_thousand_hosts_keeps_its_own_number():
+    lines = [f"cn{n}:1:2 NCCL INFO from cn{999 - n}" for n in range(1000)]
+    assert output("\n".join(lines)).endswith("<host-2>:1:2 NCCL INFO from <host-1>")
+
+
 def test_this_machines_names_and_secrets_go_even_where_nothing_marks_them(monkeypatch):
     monkeypatch.setattr(platform, "node", lambda: "orion")
     monkeypatch.setattr(getpass, "getuser", lambda: "ada")

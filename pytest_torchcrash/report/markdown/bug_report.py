@@ -71,10 +71,9 @@ FORMS = {
     "lightning": _Form(_lightning, 65_536, 8),
     "forum": _Form(_forum, 32_000, 2),  # Discourse allows a new user two links
 }
-DEFAULT_FORM = "pytorch"
 
 
-def render(subject: Subject, form_name: str = DEFAULT_FORM) -> Fitted:
+def render(subject: Subject, form_name: str = "pytorch") -> Fitted:
     """The report on the most interesting of the subject's runs."""
     form, run = FORMS[form_name], subject.by_interest[0]
     found = evidence.gather(run, subject)
@@ -83,6 +82,7 @@ def render(subject: Subject, form_name: str = DEFAULT_FORM) -> Fitted:
         f"**{outcome}.** {markup.prose(wording.headline(run.diagnosis))}",
         found.backtrace,
         found.findings,
+        f"In all, {subject.count}." if subject.runs[1:] and not subject.rows else "",
         _upstream(run, form.links),
     ]
     # Without backticks of its own, a title stays within the 255 characters of either site.

@@ -1,6 +1,6 @@
 """A suite run as GitHub's job summary: scripts against environments, and what went wrong."""
 
-from pytest_torchcrash.report import terminal, text, wording
+from pytest_torchcrash.report import summary, terminal, text, wording
 from pytest_torchcrash.report.markdown import document, markup
 from pytest_torchcrash.report.markdown.document import Block
 from pytest_torchcrash.report.subject import Cell, Run, Subject
@@ -41,7 +41,7 @@ def _cell(cell: Cell | None) -> str:
         return ""
     result = cell.result
     first = f"{_MARKS[result.status]} {result.status}"
-    if did := wording.outcome(result):
+    if did := summary.what(result):
         first += f": {markup.prose(did)}"
     return "<br>".join([first, *map(markup.prose, wording.remarks(result))])
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pytest_torchcrash.report import text
 
 _PLAIN = re.compile(
-    r"""[("']*(?!GH-\d)(?:[^\W_]+(?:['-][^\W_]+)*|\d+(?:[.,]\d+)+%?|[×…])[)"']*""", re.I
+    r"""[("']*(?!.*GH-\d)(?:[^\W_]+(?:['-][^\W_]+)*|\d+(?:[.,]\d+)+%?|[×…])[)"']*""", re.I
 )
 _CLOSING = ".,;:"
 # GitHub's parser counts no more than 80 backticks around a span, and 255 in a fence.

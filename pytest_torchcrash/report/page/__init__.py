@@ -7,7 +7,7 @@ import jinja2
 import markupsafe
 
 from pytest_torchcrash import __version__
-from pytest_torchcrash.report import text, wording
+from pytest_torchcrash.report import summary, text, wording
 from pytest_torchcrash.report.page import threads, timeline
 from pytest_torchcrash.report.subject import Subject
 
@@ -33,6 +33,7 @@ def _template() -> jinja2.Template:
     )
     environment.globals.update(
         wording=wording,
+        what=summary.what,
         threads=threads,
         timeline=timeline,
         last_lines=functools.partial(text.last_lines, count=_OUTPUT_LINES),
@@ -50,7 +51,6 @@ def render(subject: Subject) -> str:
     elif len(runs) == 1:
         title = wording.title(runs[0])
     else:
-        failed = sum(run.diagnosis.outcome != "pass" for run in subject.runs)
-        title = f"torchcrash: {failed} of {len(subject.runs)} runs failed"
+        title = f"torchcrash: {subject.count}"
     shown = {run.number for run in runs}
     return _template().render(subject=subject, runs=runs, shown=shown, title=title)

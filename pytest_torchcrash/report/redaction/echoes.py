@@ -24,10 +24,8 @@ _COMMON = frozenset(_COMMON_WORDS.split())
 _TOKEN = re.compile(r"[^\W_]+(?:[._-][^\W_]+)*")
 _PART = re.compile(r"[^\W_]+")
 _IDENTIFIER = re.compile(r"\w+")
-_GLUED = re.compile(r"(?<=\\)[nrt]|(?<=[\[;])\d{1,3}m|(?<=%)[23][0-9A-F]")
 _VERSION = re.compile(r"v?\d{1,5}(\.\d+)*((a|b|rc)\d+)?|(cu|py|cp|rank|python)[\d.]+")
-_LONGEST_NAME = 12  # parts, as between the dots of a host's name
-_SHORTEST_NAME = 2
+_SHORTEST_NAME, _LONGEST_NAME = 2, 128
 _LITERAL_LENGTHS = range(6, 513)
 _MOST_LITERALS = 256
 
@@ -53,7 +51,10 @@ class Echoes:
                 self._add_literal(value.split(":", 1)[-1], Kind.SECRET)
             elif kind in (Kind.SECRET, Kind.HOME):  # the others show by their shape
                 self._add_literal(value, kind)
-        self._first_parts = {_PART.findall(name)[0] for name in self._names}
+        firsts = {_PART.findall(name)[0] for name in self._names}
+        # With a whole cluster's names, looking up every word is quicker than trying each name.
+        start = "|".join(firsts) if len(firsts) < _MOST_LITERALS else r"[^\W_]"
+        self._candidates = re.compile(f"(?=(?i:{start})){START}")
 
     def _add_name(self, name: str, kind: Kind) -> None:
         for form in (name, name.partition(".")[0]) if kind is Kind.HOST else (name, *name.split()):
@@ -78,29 +79,17 @@ class Echoes:
             for found in re.finditer(rf"{START}{re.escape(value)}(?![\w-])", text):
                 if kind is not Kind.HOME or identities.starts_path(text, found.start()):
                     yield Span(*found.span(), kind)
-        if not self._names:
-            return
-        lowered = text.lower()
-        if len(self._first_parts) < _MOST_LITERALS and not any(
-            part in lowered for part in self._first_parts
-        ):
-            return
-        for token in _TOKEN.finditer(text):
-            yield from self._within(text, *token.span())
-            if glued := _GLUED.match(text, token.start()):
-                yield from self._within(text, glued.end(), token.end())
+        for found in self._candidates.finditer(text) if self._names else ():
+            yield from self._name_at(text, found.start())
 
-    def _within(self, text: str, start: int, end: int) -> Iterator[Span]:
-        """Each run of a token's parts that is a name, as `ada` in `run_ada.log`."""
-        parts = list(_PART.finditer(text, start, end))
-        for index, first in enumerate(parts):
-            if first[0].lower() not in self._first_parts:
-                continue
-            for last in reversed(parts[index : index + _LONGEST_NAME]):
-                kind = self._names.get(text[first.start() : last.end()].lower())
-                if kind and not self._is_innocent(text, first.start(), last.end()):
-                    yield Span(first.start(), last.end(), kind)
-                    break
+    def _name_at(self, text: str, start: int) -> Iterator[Span]:
+        """The longest name that starts here and ends with a word, as `ada` in `ada_run.log`."""
+        token = _TOKEN.match(text, start, start + _LONGEST_NAME)
+        for part in reversed(list(_PART.finditer(text, *token.span()))) if token else ():
+            kind = self._names.get(text[start : part.end()].lower())
+            if kind and not self._is_innocent(text, start, part.end()):
+                yield Span(start, part.end(), kind)
+                return
 
     def _is_innocent(self, text: str, start: int, end: int) -> bool:
         before, after = text[max(0, start - 200) : start], text[end : end + 200]

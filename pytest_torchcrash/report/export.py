@@ -1,0 +1,73 @@
+"""From a path that the user gives to a report on disk, in the format that its name asks for."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from pytest_torchcrash import files
+from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.report import archive, page, progress, subject, text, wording
+from pytest_torchcrash.report.markdown import bug_report
+from pytest_torchcrash.report.subject import Source, Subject
+from pytest_torchcrash.study import inputs, results
+
+_MARKDOWN, _PAGE, _ZIP = ".md", ".html", ".zip"
+
+
+def write(path: Path, out: Path, form: str, redact: bool) -> list[str]:
+    """Returns the lines that tell the user what was written."""
+    suffix = out.suffix.lower()
+    _check(path, out, suffix)
+    with progress.status(f"Reading {path}") as tell:
+        about = _read(path, suffix == _ZIP, redact, tell)
+        tell(f"Writing {out}")
+        data, cut = _render(about, suffix, form)
+        files.write_atomically(out, data)
+    said, chosen = [f"Wrote {out}"], about.by_interest[0]
+    if suffix == _MARKDOWN and len(about.runs) > 1:
+        said[0] += f", about {chosen.name} (of {len(about.runs)} runs)"
+    if suffix != _PAGE:
+        said.append(f"Title: {wording.title(chosen)}")
+    if cut:
+        said.append(f"Cut to fit: {', '.join(cut)}.")
+    said.append(f"{about.redaction} Read it before you share it.")
+    return [text.one_line(line, 10_000) for line in said]
+
+
+def _check(path: Path, out: Path, suffix: str) -> None:
+    """Before the slow part, and before standard input is used up."""
+    if suffix not in (_MARKDOWN, _PAGE, _ZIP):
+        raise TorchcrashError(f"{out}: the name must end in {_MARKDOWN}, {_PAGE} or {_ZIP}.")
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        given = os.fstat(sys.stdin.fileno()) if str(path) == "-" else path.stat()
+        if os.path.samestat(given, out.stat()):
+            raise TorchcrashError(f"{out}: that is the input. Give --out another name.")
+    if os.path.exists(out) and not os.path.isfile(out):
+        raise TorchcrashError(f"{out}: cannot write it: it is not a regular file.")
+    files.writable_folder(out.parent)
+
+
+def _read(path: Path, with_output: bool, redact: bool, tell: Callable[[str], None]) -> Subject:
+    if path.name == results.RESULTS_FILE and os.path.isfile(path):
+        path = path.parent
+    loaded = inputs.load(path)
+    is_folder = os.path.isdir(path) and str(path) != "-"
+    is_suite = is_folder and os.path.isfile(results.locate(path))
+    sources = []
+    for record, file in loaded:
+        folder = file.parent.relative_to(path).as_posix() if file and is_folder else "."
+        output = archive.whole_output(file, len(loaded)) if with_output else None
+        sources.append(Source(record, "" if folder == "." else files.encodable(folder), output))
+    tell(f"{'Redacting' if redact else 'Diagnosing'} {len(loaded)} run{'s' * (len(loaded) > 1)}")
+    return subject.prepare(sources, results.load(path) if is_suite else None, redact)
+
+
+def _render(about: Subject, suffix: str, form: str) -> tuple[bytes, tuple[str, ...]]:
+    if suffix == _ZIP:
+        return archive.render(about, form)
+    if suffix == _PAGE:
+        return page.render(about).encode(), ()
+    markdown, cut = bug_report.render(about, form)
+    return markdown.encode(), cut

@@ -40,6 +40,10 @@ class Run:
         return self.diagnosis.record
 
     @property
+    def has_failed(self) -> bool:
+        return self.diagnosis.outcome in ("crash", "hang", "error")
+
+    @property
     def is_unexpected(self) -> bool:
         return self.result is not None and self.result.status in ("failed", "unconfirmed")
 
@@ -74,7 +78,7 @@ class Subject:
         """What a suite did not expect, then other failures, then passes; the latest first."""
         return sorted(
             self.runs,
-            key=lambda run: (not run.is_unexpected, run.diagnosis.outcome == "pass", -run.number),
+            key=lambda run: (not run.is_unexpected, not run.has_failed, -run.number),
         )
 
     @property
@@ -83,7 +87,7 @@ class Subject:
 
     @property
     def count(self) -> str:
-        failed = sum(run.diagnosis.outcome not in ("pass", None) for run in self.runs)
+        failed = sum(run.has_failed for run in self.runs)
         return f"{failed} of {len(self.runs)} runs failed"
 
     @property

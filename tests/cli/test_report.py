@@ -10,7 +10,7 @@ import pytest
 from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import ScriptText, Target
 from pytest_torchcrash.study import results
-from pytest_torchcrash.study.results import Result
+from pytest_torchcrash.study.results import Result, Results
 
 from support import NULL_READ, TORCHCRASH, call, capture, died, record_of, torchcrash
 
@@ -62,7 +62,7 @@ def test_a_suites_folder_or_its_results_give_the_table_and_the_unexpected_failur
         Result("a.py", "t", "failed", "now crashes", outcome="crash", record="a"),
         Result("b.py", "t", "passed", outcome="crash", record="b"),
     ]
-    results.save({"t": Target()}, scripts, tmp_path)
+    results.save(Results(1, {"t": Target()}, scripts), tmp_path)
     torchcrash("report", "results.json", "--out", "all.html", cwd=tmp_path)
     assert "<h1>torchcrash: 1 failed, 1 passed</h1>" in written(tmp_path / "all.html")
     done = torchcrash("report", tmp_path, "--out", "one.md", cwd=tmp_path)

@@ -188,6 +188,7 @@ def test_captured_markup_stays_text_in_a_report(markdown, about, hostile, captur
 
 @settings(max_examples=300)
 @given(MARKUP.filter(lambda text: not set(text) & set("\x1b\u202e") and "`" * 33 not in text))
+@example("` .")
 def test_prose_reads_as_it_was_written(markdown, sentence):
     (line,) = markdown.parseInline(markup.prose(sentence))
     assert "".join(each.content for each in line.children) == " ".join(sentence.split())

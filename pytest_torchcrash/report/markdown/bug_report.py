@@ -77,7 +77,7 @@ def render(subject: Subject, form_name: str = "pytorch") -> Fitted:
     """The report on the most interesting of the subject's runs."""
     form, run = FORMS[form_name], subject.by_interest[0]
     found = evidence.gather(run, subject)
-    outcome = (run.diagnosis.outcome or "undecided").capitalize()
+    outcome = (run.diagnosis.outcome or "unknown").capitalize()
     opening: _Parts = [
         f"**{outcome}.** {markup.prose(wording.headline(run.diagnosis))}",
         found.backtrace,

@@ -135,5 +135,5 @@ def _other_runs(run: Run, subject: Subject) -> list[str]:
     return [
         text.one_line(f"{other.name}: {wording.headline(other.diagnosis)}", 400)
         for other in subject.by_interest
-        if other is not run and (other.is_unexpected or other.diagnosis.outcome != "pass")
+        if other is not run and (other.is_unexpected or other.has_failed)
     ]

@@ -35,7 +35,7 @@ def _is_plain(word: str) -> bool:
 
 def _punctuated(stretch: str) -> str:
     """The sentence's own punctuation reads better outside the code."""
-    core = stretch.rstrip(_CLOSING) or stretch
+    core = stretch.rstrip(_CLOSING + " ") or stretch
     after = stretch[len(core) :]
     if len(core) > 2 and core[0] == "(" and core[-1] == ")" and core.count("(") == 1:
         return f"({code(core[1:-1])}){after}" if core[1:-1].strip() == core[1:-1] else code(stretch)

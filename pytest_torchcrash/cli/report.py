@@ -1,0 +1,38 @@
+"""`torchcrash report`"""
+
+from pathlib import Path
+
+import click
+
+from pytest_torchcrash.cli.speech import say
+
+
+@click.command()
+@click.argument("path", type=click.Path(path_type=Path, readable=False, allow_dash=True))
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path, readable=False),
+    required=True,
+    metavar="FILE",
+    help="Ends in .md to paste, .zip to attach or .html to browse.",
+)
+@click.option(
+    "--for",
+    "form",
+    type=click.Choice(["pytorch", "lightning", "forum"], case_sensitive=False),
+    default="pytorch",
+    show_default=True,
+    help="Whose form and size limit the Markdown follows.",
+)
+@click.option("--no-redact", is_flag=True, help="Keep names, addresses and secrets in.")
+def report(path: Path, out: Path, form: str, no_redact: bool) -> None:
+    """Write a bug report, with names, addresses and secrets taken out.
+
+    PATH is whatever `explain` takes, or a suite's results.json. Of several records, the Markdown
+    describes the latest failure, and the zip and the page hold them all.
+    """
+    # Imported here: its templates and patterns would slow the start of every other command.
+    from pytest_torchcrash.report import export
+
+    for line in export.write(path, out, form, redact=not no_redact):
+        say(line)

@@ -15,8 +15,11 @@ _BAD_INPUT = 2
 _COMMANDS = (
     "run",
     "explain",
+    "report",
     "snapshot",
     "compare",
+    "bisect",
+    "envs",
     "modes",
 )
 

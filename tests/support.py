@@ -47,7 +47,7 @@ def compile_cxx(source, output, *flags):
     return output
 
 
-def supervise(folder, *command, variables=None, **limits):
+def supervise(folder, *command, variables=None, ptrace=True, **limits):
     limits.setdefault("timeout", PATIENCE)
     job = Job(
         tuple(map(str, command)),
@@ -55,6 +55,7 @@ def supervise(folder, *command, variables=None, **limits):
         directory=str(folder),
         variables=variables or {},
         limits=Limits(**limits),
+        ptrace=ptrace,
     )
     return isolated.run(job)
 

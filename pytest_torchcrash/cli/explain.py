@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from pytest_torchcrash.cli.speech import say
-from pytest_torchcrash.diagnosis import diagnose
+from pytest_torchcrash.diagnosis import by_job, diagnose
 from pytest_torchcrash.report import progress, summary_json, terminal
 from pytest_torchcrash.study import inputs
 
@@ -27,7 +27,8 @@ def explain(path: Path, as_json: bool) -> None:
     else:
         with progress.status(f"Reading {path}") as update:
             found = inputs.load(path, update)
-    diagnoses = [(diagnose(record), file) for record, file in found]
+    jobs = by_job([diagnose(record) for record, _ in found])
+    diagnoses = [(diagnosis, found[position].file) for position, diagnosis in jobs.items()]
     shown = [pair for pair in diagnoses if pair[0].failure] or diagnoses[-1:]
     if as_json:
         click.echo(summary_json.render(shown[-1][0]))

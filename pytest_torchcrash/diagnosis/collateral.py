@@ -14,7 +14,10 @@ Fate = Literal["ended", "died", "lost peer", "exited", "raised", "hung", "waited
 
 @dataclass(frozen=True)
 class Collateral:
-    """`ended` means by another process of the tree, `by` if known. `hung` and `waited` were stopped."""
+    """`ended` means by another process of the tree, `by` if known.
+
+    Those that `hung` or `waited` were stopped.
+    """
 
     process: Process
     fate: Fate
@@ -34,7 +37,7 @@ def after(first: Failure, record: Record) -> tuple[Collateral, ...]:
         ):
             continue
         if record.stop and process.left_running:
-            if process is hung or process.role != "worker":
+            if process is hung or (process.role != "worker" and process.rank is None):
                 found.append(Collateral(process, "hung" if process is hung else "waited"))
         elif not process.death and not process.exit_code:
             continue
@@ -42,6 +45,8 @@ def after(first: Failure, record: Record) -> tuple[Collateral, ...]:
             continue  # an earlier epoch's
         elif not faulted and (sender := failures.sender_of(process, record)):
             found.append(Collateral(process, "ended", sender))
+        elif process.death and process.death.oom_kill is False and process.rank is not None:
+            found.append(Collateral(process, "ended"))  # SIGKILL has no sender, but this is who
         elif process.death:
             found.append(Collateral(process, "died"))
         else:

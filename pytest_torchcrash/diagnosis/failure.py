@@ -85,7 +85,7 @@ def first(record: Record) -> tuple[Outcome, Failure | None]:
     printed = tracebacks.parse(record.output)
     faults = [Failure("fault", each) for each in record.processes if _faulted(each)]
     if not faults and not _has_failed(record):
-        return "pass", None
+        return "unknown" if record.unfinished else "pass", None
     others = [
         failure
         for process in (record.processes if _has_failed(record) else ())
@@ -124,7 +124,16 @@ def _has_failed(record: Record) -> bool:
     if record.stop or not record.processes:
         return record.stop is not None
     root = record.processes[0]
+    if record.unfinished and root.left_running:
+        return any(_has_given_out(process, record) for process in record.processes[1:])
     return root.death.name != "SIGPIPE" if root.death else bool(root.exit_code)
+
+
+def _has_given_out(process: Process, record: Record) -> bool:
+    """Whether a process's end is a failure already, whatever the command will make of it."""
+    killed = process.death is not None and process.death.name not in _NO_FAILURE
+    ended_badly = killed or (process.role == "rank" and bool(process.exit_code))
+    return ended_badly and process.role != "child" and not _was_told_to_end(process, record)
 
 
 def _order(failure: Failure) -> tuple[bool, float]:
@@ -164,8 +173,8 @@ def _was_missed(child: Process, record: Record) -> bool:
     parents = [process for process in record.processes if process.pid == child.parent]
     if any(parent.exit_code == _SHELL_STATUS.get(name, -1) for parent in parents):
         return True
-    from_outside = child.death is not None and child.death.sender is not None
-    return from_outside or bool(re.search(_TOLD_OF_A_KILL.format(name=name), record.output))
+    from_outside = child.death and (child.death.sender is not None or child.death.oom_kill)
+    return bool(from_outside or re.search(_TOLD_OF_A_KILL.format(name=name), record.output))
 
 
 def _brought_down(other: Failure, fault: Failure) -> bool:

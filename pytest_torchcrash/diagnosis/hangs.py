@@ -3,7 +3,9 @@
 import enum
 import itertools
 import re
+from collections import Counter
 
+from pytest_torchcrash.diagnosis import places
 from pytest_torchcrash.diagnosis.frames import is_c_library, kind, native_text, python_text
 from pytest_torchcrash.record.model import Process, Record, Thread
 
@@ -42,6 +44,10 @@ class State(enum.IntEnum):
 def main_thread(process: Process) -> Thread | None:
     own = (thread for thread in process.threads if process.pid and thread.tid == process.pid)
     return next(own, process.threads[0] if process.threads else None)
+
+
+def is_helper(process: Process) -> bool:
+    return bool(_HELPER.search(" ".join(process.command)))
 
 
 def is_idle(thread: Thread) -> bool:
@@ -87,7 +93,7 @@ def culprit(record: Record) -> Process | None:
         return None
     children: dict[int | None, list[Process]] = {}
     for process in record.processes[1:]:
-        if process.left_running and not _HELPER.search(" ".join(process.command)):
+        if process.left_running and not is_helper(process):
             children.setdefault(process.parent, []).append(process)
 
     def search(process: Process) -> tuple[State, Process]:
@@ -103,9 +109,24 @@ def culprit(record: Record) -> Process | None:
         # Of two that only wait for children, the one further down is nearer the cause.
         found = [search(child) for child in awaited]
         found.insert(len(found) if own is State.AWAITS_CHILD else 0, (own, process))
-        return min(found, key=lambda pair: pair[0])
+        if not ranks:
+            return min(found, key=lambda pair: pair[0])
+        # Of ranks, the odd one out: the others may be spinning, which looks like being stuck.
+        crowd = Counter(_place(each, record) for _, each in found)
+        return min(
+            found,
+            key=lambda pair: (
+                max(pair[0], State.AWAITS_BATCH),
+                crowd[_place(pair[1], record)],
+                pair[0],
+            ),
+        )
 
     return search(record.processes[0])[1]
+
+
+def _place(process: Process, record: Record) -> places.Place:
+    return places.of(main_thread(process) or Thread(), record)
 
 
 def _serves(process: Process) -> bool:

@@ -9,7 +9,7 @@ from pytest_torchcrash.diagnosis import Diagnosis, frames, gaps, hangs
 from pytest_torchcrash.diagnosis.failure import Failure
 from pytest_torchcrash.record.model import Record
 from pytest_torchcrash.record.stack import PythonFrame
-from pytest_torchcrash.report import phrases
+from pytest_torchcrash.report import circumstances, phrases, standstill
 
 _MAX_COLLATERAL = 6
 _GAPS: dict[gaps.Gap, str] = {
@@ -38,11 +38,15 @@ def of(diagnosis: Diagnosis) -> list[Finding]:
     record, failure = diagnosis.record, diagnosis.failure
     found = _cause(diagnosis) if failure else []
     found += _aside(failure, record) if failure else []
+    if record.stop and not record.log:
+        shown_above = failure.process if failure and failure.kind == "hang" else None
+        found[:0] = [Finding(*each) for each in standstill.paragraphs(record, shown_above)]
     if diagnosis.collateral:
         told = [phrases.aftermath(item, record) for item in diagnosis.collateral]
         more = len(told) - _MAX_COLLATERAL
         shown = told[:_MAX_COLLATERAL] + [f"{more} more"] * (more > 0)
         found.append(Finding("Then", "; ".join(shown)))
+    found += [Finding(*each) for each in circumstances.paragraphs(diagnosis)]
     found += _bystanders(failure, record) + _missing(failure, record)
     if record.environment.simulated:
         found.append(Finding("Note", f"This ran {phrases.SIMULATED}."))
@@ -116,5 +120,5 @@ def _capture(failure: Failure | None, record: Record) -> str:
     from_windows = failure and (failure.process.message or "").startswith("Windows")
     if from_windows or _WINDOWS_PATH.search(record.output):
         return "python -X faulthandler YOUR_SCRIPT"
-    limit = " --timeout SECONDS" if failure and failure.kind == "hang" else ""
+    limit = " --stall SECONDS" if failure and failure.kind == "hang" else ""
     return f"torchcrash run{limit} -- {command}"

@@ -12,6 +12,7 @@ SIMULATED = "on the simulated CUDA runtime, not on a GPU"
 _NULL_PAGE = 4096
 _STOPS = {
     "timeout": "was still running at the timeout",
+    "stall": "printed nothing and stayed on the same lines",
     "idle": "made no progress",
     "deadline": "was still running as the test's time limit drew near",
 }
@@ -50,6 +51,8 @@ def headline(diagnosis: Diagnosis) -> str:
     if failure is None:
         if record.log:
             return "the log shows no failure"
+        if record.unfinished:
+            return "the job is still running, or its supervisor was killed or lost with its host"
         return "no process failed" if diagnosis.outcome == "pass" else "no process was recorded"
     process = failure.process
     subject = name(failure.role, process.rank, failure.worker)
@@ -71,7 +74,8 @@ def headline(diagnosis: Diagnosis) -> str:
         return f"{subject} {_without_signal(failure)}"
     if failure.kind == "fault":
         why = _fault(failure, process.death)
-        return f"{subject} died of {process.death.name}{_in_thread(failure)}{f': {why}' if why else ''}"
+        died = f"{subject} died of {process.death.name}{_in_thread(failure)}"
+        return f"{died}: {why}" if why else died
     return f"{subject} was killed by {process.death.name}{_origin(process, process.death, record)}"
 
 
@@ -120,10 +124,14 @@ def _fault(failure: Failure, death: Signal) -> str | None:
 def _origin(process: Process, death: Signal, record: Record) -> str:
     if record.log:
         return f": {process.message}" if process.message else ""
+    if death.oom_kill:
+        return ": out of memory"
     if death.sender is None:
         return ", whose sender the kernel does not name" if death.name == "SIGKILL" else ""
     if death.sender == process.pid:
         return ", which it sent itself"
+    if death.sender == 0:
+        return " from outside its container"
     inside = [other for other in record.processes if other.pid == death.sender]
     return f" from {who(inside[0])}" if inside else f" from pid {death.sender}, outside the job"
 

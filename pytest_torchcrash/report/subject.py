@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_torchcrash.catalog.modes import Mode
-from pytest_torchcrash.diagnosis import Diagnosis, diagnose
+from pytest_torchcrash.diagnosis import Diagnosis, by_job, diagnose
 from pytest_torchcrash.record.model import Record, Target
 from pytest_torchcrash.report import redaction
 from pytest_torchcrash.study.results import Result, Results
@@ -76,9 +76,15 @@ class Subject:
     @property
     def by_interest(self) -> list[Run]:
         """What a suite did not expect, then other failures, then passes; the latest first."""
+        echoes = {id(other.record) for run in self.runs for other in run.diagnosis.elsewhere}
         return sorted(
             self.runs,
-            key=lambda run: (not run.is_unexpected, not run.has_failed, -run.number),
+            key=lambda run: (
+                not run.is_unexpected,
+                not run.has_failed,
+                id(run.record) in echoes,
+                -run.number,
+            ),
         )
 
     @property
@@ -113,9 +119,11 @@ def prepare(sources: Sequence[Source], results: Results | None, redact: bool = T
     judged = {original.record: result for original, result in pairs}
     runs: dict[str | None, Run] = {}
     every: list[Run] = []
+    alone = [diagnose(each[0], source.modes) for source, each in zip(sources, records, strict=True)]
+    jobs = by_job(alone)
     for source, (record, folder, output) in zip(sources, records, strict=True):
         result = judged.get(source.folder)
-        diagnosis = diagnose(record, source.modes)
+        diagnosis = jobs.get(len(every), alone[len(every)])
         name = result.id if result else folder or _name(record)
         every.append(Run(len(every) + 1, name, diagnosis, result, output or record.output))
         runs[source.folder] = every[-1]

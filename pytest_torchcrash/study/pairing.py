@@ -76,8 +76,8 @@ def _load(path: Path) -> dict[str, _Side]:
     # Of a repeat, only a failing run has asked torch about itself.
     fullest = max(reversed(records), key=lambda record: bool(record.environment.collect_env))
     side = _Side(
-        {name: result for name, result in scripts.items() if result.outcome},
-        setups.of_environment(fullest.environment),
+        {name: result for name, result in scripts.items() if result.outcome != "unknown"},
+        setups.of_record(fullest),
     )
     if not side.scripts and not fullest.environment.collect_env:
         raise TorchcrashError(f"{path}: no results, record, crash or collect_env text is in it.")

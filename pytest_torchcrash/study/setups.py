@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
-from pytest_torchcrash.record.model import Environment, Target
+from pytest_torchcrash.logs import collect_env
+from pytest_torchcrash.record.model import Record, Target
 
 _SIMULATION = "CUDA runtime"
 _FIRST = (
@@ -23,11 +24,30 @@ _FIRST = (
     "OpenMP",
     "installer",
     "GPUs",
+    "CUDA is available",
 )
 _NEAR_TORCH = re.compile(r"torch(?!crash)|lightning|triton|numpy|mkl|openmp")
 _CUDA_LIBRARY = re.compile(r"nvidia-|cuda-")
 _CUDA_SUFFIX = re.compile(r"-cu\d+$")  # one library under a new name with each CUDA release
-_SYSTEM = ("OS", "kernel", "libc", "CPU", "system")
+_SYSTEM = ("OS", "platform", "libc", "CPU", "system")
+# What collect_env calls each fact that can bear on a crash.
+_REPORTED = {
+    "PyTorch version": "torch",
+    "CUDA used to build PyTorch": "CUDA",
+    "CUDA runtime version": "CUDA toolkit",
+    "ROCM used to build PyTorch": "ROCm",
+    "cuDNN version": "system cuDNN",
+    "Nvidia driver version": "driver",
+    "Is CUDA available": "CUDA is available",
+    "Is debug build": "debug build",
+    "OS": "OS",
+    "Python platform": "platform",
+    "Libc version": "libc",
+    "GCC version": "GCC",
+    "cpu:Model name": "CPU",
+}
+_ABSENT = ("Could not collect", "None", "N/A", "No CUDA")
+_CUDNN_FILE = re.compile(r"libcudnn\.so\.([\d.]+)")
 
 
 class Setup(NamedTuple):
@@ -61,7 +81,11 @@ def of_target(target: Target, simulated: bool | None) -> Setup:
     return Setup(facts | {name: value for name, value in known.items() if value}, target.packages)
 
 
-def of_environment(environment: Environment) -> Setup:
+def of_record(record: Record) -> Setup:
+    environment = record.environment
+    reported = _of_collect_env(environment.collect_env or "")
+    if record.log:
+        return reported
     setup = of_target(environment.target, environment.simulated)
     limits = {
         f"{name.replace('_', ' ')} limit": "unlimited" if value is None else str(value)
@@ -72,7 +96,36 @@ def of_environment(environment: Environment) -> Setup:
     variables = dict(environment.variables)
     if environment.simulated:
         variables.pop("LD_PRELOAD", None)
-    return setup._replace(facts={**setup.facts, **system, **limits}, variables=variables)
+    return setup._replace(
+        facts={**reported.facts, **setup.facts, **system, **limits}, variables=variables
+    )
+
+
+def _of_collect_env(text: str) -> Setup:
+    said = collect_env.parse(text)
+    target = collect_env.target(said)
+    facts: dict[str, str | None] = {}
+    packages: dict[str, str] = {}
+    for name, value in said.items():
+        source, _, package = name.partition(":")
+        if source in ("pip", "conda"):
+            packages.setdefault(package, value.split()[0])  # pip's line comes first
+        elif name in _REPORTED:
+            facts[_REPORTED[name]] = None if value in _ABSENT else value
+    if said:
+        facts |= {"GPUs": counted(target.gpus), "installer": target.installer}
+    if target.python:
+        facts["Python"] = target.python
+    if libraries := _CUDNN_FILE.findall(facts.get("system cuDNN") or ""):
+        facts["system cuDNN"] = " and ".join(dict.fromkeys(libraries))
+    # The cuDNN and NCCL that torch uses come with it, and show only in packages' names.
+    bundled = {name.lower(): value for name, value in _by_name(packages).items()}
+    in_build = re.search(r"cudnn([\d.]+)", said.get("conda:pytorch", ""))
+    own = {"cuDNN": in_build[1] if in_build else bundled.get("nvidia-cudnn")}
+    own["NCCL"] = bundled.get("nvidia-nccl")
+    facts |= {name: value for name, value in own.items() if value}
+    packages.pop("pytorch", None)
+    return Setup(facts, packages, complete=False)
 
 
 def counted(gpus: tuple[str, ...]) -> str | None:

@@ -1,7 +1,5 @@
 import os
-import pty
 import signal
-import subprocess
 import sys
 import venv
 from importlib.metadata import version
@@ -10,7 +8,6 @@ import pytest
 
 from support import (
     NULL_READ,
-    TORCHCRASH,
     is_alive,
     needs_compiler,
     only_record,
@@ -77,40 +74,6 @@ def test_simulating_without_a_cuda_build_says_so(tmp_path, python):
     assert (done.returncode, "needs a CUDA build of torch" in done.stderr) == (125, True)
 
 
-def start(folder, *command, **options):
-    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, **options}
-    return subprocess.Popen(
-        [TORCHCRASH, "run", "--", *command], cwd=folder, start_new_session=True, **options
-    )
-
-
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
-def test_a_signal_to_us_or_to_our_group_reaches_the_job_once(tmp_path, python, send):
-    source = """
-        import signal, time
-        seen = []
-        signal.signal(signal.SIGTERM, lambda *_: seen.append(1))
-        print("ready", flush=True)
-        while not seen:
-            time.sleep(0.01)
-        time.sleep(0.5)
-        print(len(seen))
-    """
-    with start(tmp_path, python, write(tmp_path / "job.py", source)) as job:
-        job.stdout.readline()
-        send(job.pid, signal.SIGTERM)
-        assert (job.stdout.read(), job.wait()) == ("1\n", 0)
-    assert only_record(tmp_path).processes[0].handled[0].sender == os.getpid()
-
-
-def test_the_job_outlives_a_killed_supervisor(tmp_path):
-    with start(tmp_path, "sh", "-c", "echo ready; read word; echo $word") as job:
-        job.stdout.readline()
-        job.kill()
-        job.wait()
-        assert job.communicate("alive\n")[0] == "alive\n"
-
-
 def test_a_process_that_outlives_the_command_is_let_go(tmp_path):
     done = torchcrash("run", "--", "sh", "-c", "sleep 1000 >/dev/null 2>&1 & echo $!", cwd=tmp_path)
     pid = int(done.stdout)
@@ -120,21 +83,3 @@ def test_a_process_that_outlives_the_command_is_let_go(tmp_path):
     finally:
         os.kill(pid, signal.SIGKILL)
     wait_until(lambda: not is_alive(pid))
-
-
-def test_a_terminal_stays_a_terminal(tmp_path):
-    master, slave = pty.openpty()
-    with start(tmp_path, "sh", "-c", "test -t 1 && echo terminal", stdout=slave) as job:
-        os.close(slave)
-        assert job.wait() == 0
-    assert os.read(master, 100) == b"terminal\r\n"
-    os.close(master)
-
-
-def test_where_ptrace_is_denied_the_command_runs_and_the_record_says_so(tmp_path, python):
-    inner = (TORCHCRASH, "run", "--out", "inner", "--", python, "-c", NULL_READ)
-    torchcrash("run", "--out", "outer", "--", *inner, cwd=tmp_path)  # one tracer at a time
-    record = only_record(tmp_path / "inner")
-    assert record.processes[0].death.name == "SIGSEGV"
-    assert record.notes[0].startswith("ptrace was denied")
-    assert "in string_at" in record.output

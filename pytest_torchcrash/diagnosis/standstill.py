@@ -1,0 +1,69 @@
+"""The threads of a job that stands still, grouped by where they are."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pytest_torchcrash.diagnosis import hangs, places
+from pytest_torchcrash.diagnosis.hangs import State
+from pytest_torchcrash.diagnosis.places import Place
+from pytest_torchcrash.record.model import Process, Record, Thread
+
+
+class Group(NamedTuple):
+    """Threads with the same stacks, of which `thread` is one. A process is listed for each."""
+
+    place: Place
+    thread: Thread
+    processes: list[Process]
+
+
+@dataclass(frozen=True)
+class Standstill:
+    """`ranks` has their main threads, `others` every other thread that is not `idle`.
+
+    In both, the smallest group comes first: the odd one out is the one that the rest wait for.
+    """
+
+    ranks: list[Group]
+    others: list[Group]
+    idle: int
+
+
+def survey(record: Record) -> Standstill:
+    ranks, others, idle = [], [], 0
+    for process in record.processes:
+        for thread in process.threads if process.left_running else ():
+            is_main = thread is hangs.main_thread(process)
+            if is_main and process.rank is not None and process.role in ("main", "rank"):
+                ranks.append((process, thread))
+            elif _is_idle(process, thread, is_main, record):
+                idle += 1
+            else:
+                others.append((process, thread))
+    return Standstill(_grouped(ranks, record), _grouped(others, record), idle)
+
+
+def _is_idle(process: Process, thread: Thread, is_main: bool, record: Record) -> bool:
+    if is_main:
+        return hangs.is_helper(process) or hangs.state(process) is State.AWAITS_WORK
+    asleep = hangs.is_idle(thread) or thread.running is False or not thread.native.frames
+    return asleep and not places.in_users_code(thread, record)
+
+
+def _grouped(threads: Iterable[tuple[Process, Thread]], record: Record) -> list[Group]:
+    groups: dict[Hashable, Group] = {}
+    for process, thread in threads:
+        place = places.of(thread, record)
+        # A thread that spins is at another address each time, so Python's frames decide.
+        key = thread.python.frames or tuple(frame.function for frame in thread.native.frames)
+        own = place if process.rank is not None and thread.tid == process.pid else key
+        groups.setdefault(own, Group(place, thread, [])).processes.append(process)
+    blamed = hangs.culprit(record)
+    return sorted(
+        groups.values(),
+        key=lambda group: (
+            len(group.processes),
+            all(each is not blamed for each in group.processes),
+        ),
+    )

@@ -1,0 +1,82 @@
+import contextlib
+import os
+import shutil
+import venv
+from pathlib import Path
+
+import pytest
+
+from pytest_torchcrash.capture import cgroups
+from pytest_torchcrash.record.model import Gpu
+
+from support import TORCHCRASH, call, only_record, torchcrash, wait_until, write
+
+LIMIT = 192 << 20
+
+
+@pytest.fixture
+def small_cgroup():
+    """A cgroup of our own beneath the one that we are in."""
+    outer = cgroups.of(os.getpid())
+    folder = Path(outer.folder if outer else "/nonexistent", f"torchcrash-test-{os.getpid()}")
+    try:
+        folder.mkdir()
+        (folder / outer.limit).write_text(str(LIMIT))
+    except OSError:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+        pytest.skip("needs to make a memory cgroup")
+    yield folder
+    wait_until(lambda: not (folder / "cgroup.procs").read_text())
+    folder.rmdir()
+
+
+def run(folder, *arguments, **options):
+    return " ".join(torchcrash("run", *arguments, cwd=folder, **options).stderr.split())
+
+
+@pytest.mark.parametrize("way", [[], ["--no-ptrace"]], ids=["traced", "untraced"])
+def test_an_oom_kill_is_told_by_the_cgroups_counter(tmp_path, small_cgroup, way):
+    hog = write(tmp_path / "hog.py", f"kept = b'x' * {4 * LIMIT}")
+    inside = ("sh", "-c", f'echo $$ >{small_cgroup}/cgroup.procs; exec "$@"', "sh", TORCHCRASH)
+    venv.create(tmp_path / "bare")  # with a torch, gathering collect_env would not fit the limit
+    command = ("run", *way, "--", tmp_path / "bare/bin/python", hog)
+    said = " ".join(call(*inside, *command, cwd=tmp_path).stderr.split())
+    record = only_record(tmp_path)
+    victim = next(process for process in record.processes if process.death)
+    assert (victim.death.oom_kill, victim.resources.cgroup_limit) == (True, LIMIT)
+    assert "was killed by SIGKILL: out of memory" in said
+    assert "of 192 MiB in the cgroup" in said
+
+
+def test_sigkill_alone_is_not_called_an_oom_kill(tmp_path):
+    said = run(tmp_path, "--", "sh", "-c", "exec 7</dev/null; kill -KILL $$")
+    victim = only_record(tmp_path).processes[0]
+    assert not victim.death.oom_kill
+    assert "out of memory" not in said
+    assert victim.resources.descriptors == 4
+    assert victim.resources.shm_size == shutil.disk_usage("/dev/shm").total
+
+
+def test_a_schedulers_signal_is_named_also_when_sigkill_follows_it(tmp_path):
+    scheduler = shutil.copy(shutil.which("sh"), tmp_path / "slurmstepd")
+    job = "trap 'touch asked' TERM; echo $$ >pid.tmp; mv pid.tmp pid; while :; do sleep 0.05; done"
+    steps = f"""
+        {TORCHCRASH} run -- sh -c "{job.replace("$", chr(92) + "$")}" &
+        until [ -e pid ]; do sleep 0.05; done; kill -TERM $(cat pid)
+        until [ -e asked ]; do sleep 0.05; done; kill -KILL $(cat pid); wait
+    """
+    said = " ".join(call(scheduler, "-c", steps, cwd=tmp_path).stderr.split())
+    assert "was killed by SIGKILL" in said
+    assert "s earlier, from the scheduler's slurmstepd (pid " in said
+
+
+def test_the_gpus_state_is_recorded_where_nvidia_smi_answers(tmp_path):
+    rows = "0, Mock GPU, 1024, 8192, 71, [N/A]\\nUnable to determine the device handle for GPU1"
+    write(tmp_path / "bin/nvidia-smi", f"#!/bin/sh\nprintf '{rows}'").chmod(0o755)
+    path = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
+    run(tmp_path, "--", "sh", "-c", "kill -SEGV $$", variables={"PATH": path})
+    record = only_record(tmp_path)
+    assert record.gpus == (Gpu(0, "Mock GPU", 1 << 30, 8 << 30, 71, None),)
+    assert record.notes == ("nvidia-smi said: Unable to determine the device handle for GPU1",)
+    assert "0: Mock GPU, 1.0 GiB of 8.0 GiB, 71 °C" in torchcrash("explain", tmp_path).stdout

@@ -95,7 +95,8 @@ def _weight(record: Record, failure: Failure) -> Weight:
     if error:
         if error.type.endswith("SignalException"):  # torchrun's way to end on SIGTERM
             return Weight.TOLD_TO_END
-        echo = has_lost_peer(error) or _WAITED_IN_VAIN.search(f"{error.type}: {error.message}")
+        in_vain = _WAITED_IN_VAIN.search(f"{error.type}: {error.message}")
+        echo = has_lost_peer(error) or bool(in_vain)
     elif failure.kind == "error" or failure.signal == "SIGABRT":
         lines = record.output.splitlines()
         echo = any(tells_of_lost_peer(line) or _WAITED_IN_VAIN.search(line) for line in lines)

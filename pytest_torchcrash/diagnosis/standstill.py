@@ -56,7 +56,8 @@ def _grouped(threads: Iterable[tuple[Process, Thread]], record: Record) -> list[
     for process, thread in threads:
         place = places.of(thread, record)
         # A thread that spins is at another address each time, so Python's frames decide.
-        key = thread.python.frames or tuple(frame.function for frame in thread.native.frames)
+        functions = tuple(frame.function for frame in thread.native.frames)
+        key: Hashable = thread.python.frames or functions
         own = place if process.rank is not None and thread.tid == process.pid else key
         groups.setdefault(own, Group(place, thread, [])).processes.append(process)
     blamed = hangs.culprit(record)

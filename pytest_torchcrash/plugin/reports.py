@@ -11,7 +11,7 @@ from pytest_torchcrash.errors import TorchcrashError, reason
 from pytest_torchcrash.plugin.options import shown
 from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import Target
-from pytest_torchcrash.report import page, progress, subject, text
+from pytest_torchcrash.report import page, subject, text
 from pytest_torchcrash.report.markdown import bug_report, job_summary
 from pytest_torchcrash.report.subject import Source, Subject
 from pytest_torchcrash.study.results import FORMAT_VERSION, Result, Results
@@ -46,7 +46,7 @@ class Reports:
     def leave(self, results: Results) -> None:
         """Write the page and the job summary."""
         self._results = results
-        with _noting(self._said), progress.status("Writing the reports"):
+        with _noting(self._said):
             about = self._subject(self._said)
             if destination := os.environ.get(_JOB_SUMMARY):
                 with _noting(self._said):

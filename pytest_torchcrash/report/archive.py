@@ -12,13 +12,14 @@ import msgspec
 from pytest_torchcrash import files
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.record.model import Record
-from pytest_torchcrash.record.store import OUTPUT_FILE, RECORD_FILE
+from pytest_torchcrash.record.store import LIMIT_MIB, OUTPUT_FILE, RECORD_FILE
 from pytest_torchcrash.report import text, wording
 from pytest_torchcrash.report.markdown import bug_report, markup
 from pytest_torchcrash.report.subject import Run, Subject
 
 LIMIT = 25_000_000  # GitHub's, for an attachment
 OUTPUT_BUDGET = 16 << 20  # characters, for all runs together: a run keeps at most half of that
+MAX_RUNS = 1000
 _OUTPUT_LIMIT_MIB = 64
 _PYTHON = re.compile(r"(^|[/\\])python[\d.]*(\.exe)?$")
 _RELEASE = re.compile(r"\d[\w.!]{0,40}")
@@ -54,16 +55,18 @@ def _ends(output: str, room: int) -> str:
 
 def render(subject: Subject, form: str, limit: int = LIMIT) -> Archive:
     """Over the limit, the logs are shortened first, and then the least interesting runs go."""
-    markdown, runs = bug_report.render(subject, form).text, subject.by_interest
+    markdown, runs = bug_report.render(subject, form).text, subject.by_interest[:MAX_RUNS]
     longest = room = max(len(run.output) for run in runs)
     while True:
         dropped = len(subject.runs) - len(runs)
         cut = ("the output",) * (room < longest) + (f"{dropped} of the runs",) * (dropped > 0)
         members = {"report.md": markdown, "README.md": _readme(subject, runs, cut)}
-        for run in runs:
+        for run in sorted(runs, key=lambda run: run.number):
             folder = _folder(run, subject)
             members |= {folder + name: content for name, content in _files(run, room).items()}
-        if len(data := _zipped(members)) < limit:
+        # `explain` must be willing to unpack it.
+        is_readable = sum(len(each.encode()) for each in members.values()) <= LIMIT_MIB << 20
+        if is_readable and len(data := _zipped(members)) < limit:
             return Archive(data, cut)
         if room:
             room = room // 4 if room > limit // 100 else 0

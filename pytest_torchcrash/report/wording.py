@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from pytest_torchcrash.catalog.expectations import satisfies
 from pytest_torchcrash.diagnosis import Diagnosis
+from pytest_torchcrash.diagnosis.failure import Failure
 from pytest_torchcrash.record.model import Record, Target
 from pytest_torchcrash.report import findings, phrases, text
 from pytest_torchcrash.report.findings import Finding
@@ -18,22 +19,25 @@ _IN_BYTES = ("stack", "core_file", "locked_memory", "address_space")
 
 def title(run: Run) -> str:
     """Fit for an issue's title: nothing of one run alone, such as a pid."""
-    diagnosis, failure = run.diagnosis, run.diagnosis.failure
-    if failure is None:
-        said = verdict(run) or _sentence(phrases.headline(diagnosis))
+    diagnosis = run.diagnosis
+    if diagnosis.failure:
+        said = _failure_title(diagnosis, diagnosis.failure)
     else:
-        who = phrases.name(failure.role, None, None)
-        if failure.kind == "hang":
-            said = f"Hang in {who}"
-        else:
-            raised = failure.error and failure.error.type.rpartition(".")[2]
-            said = f"{raised or failure.signal or 'Failure'} in {who}"
-        # A title outlives the doubt, so it names no mode that is only suspected.
-        if diagnosis.mode and diagnosis.candidates[0].confidence != "suspected":
-            said += f": {diagnosis.mode.about.title}"
-        elif where := (diagnosis.signature or "").partition(" in ")[2].partition(" < ")[0]:
-            said += f", in {where}"
+        said = verdict(run) or _sentence(phrases.headline(diagnosis))
     return text.one_line(said, _MAX_TITLE) + _mark(run.record)
+
+
+def _failure_title(diagnosis: Diagnosis, failure: Failure) -> str:
+    raised = failure.error and failure.error.type.rpartition(".")[2]
+    said = raised or failure.signal or _sentence(diagnosis.outcome or "failure")
+    if failure.role:
+        said += f" in {phrases.name(failure.role, None, None)}"
+    # A title outlives the doubt, so it names no mode that is only suspected.
+    if diagnosis.mode and diagnosis.candidates[0].confidence != "suspected":
+        return f"{said}: {diagnosis.mode.about.title}"
+    places = (diagnosis.signature or "").partition(" in ")[2].split(" < ")
+    where = next((place for place in places if place != "??"), "")
+    return f"{said}{',' * bool(failure.role)} in {where}" if where else said
 
 
 def headline(diagnosis: Diagnosis) -> str:

@@ -58,7 +58,7 @@ def test_a_scripts_name_leads_nowhere_else(about, teardown, path):
 
 def test_each_of_several_runs_has_a_folder(about, teardown):
     names = [name for name in members(about(teardown, teardown)) if name.endswith("record.json")]
-    assert sorted(names) == ["01-train/record.json", "02-train/record.json"]
+    assert names == ["01-train/record.json", "02-train/record.json"]
 
 
 def test_over_the_limit_the_middle_of_the_output_goes_first(teardown):

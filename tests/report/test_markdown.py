@@ -114,6 +114,19 @@ def test_a_mode_that_its_fix_should_have_ended_says_so(about, teardown):
     assert "This run had 2.14.1, so it may be back." in bug_report.render(about(later)).text
 
 
+@pytest.mark.parametrize(
+    ("process", "title"),
+    [
+        (died(1, "SIGILL", native=["f()"], role="worker"), "SIGILL in a DataLoader worker, in f"),
+        (died(1, "SIGILL", native=[(None, None), "f()"], role=None), "SIGILL in f"),
+        (Process(1, exit_code=3), "Error"),
+        (Process(1, exit_code=0), "No process failed"),
+    ],
+)
+def test_a_title_says_only_what_is_known(about, process, title):
+    assert bug_report.render(about(record_of(process))).text.startswith(f"# {title}\n")
+
+
 def test_a_finding_with_a_new_label_is_shown(monkeypatch, about, teardown):
     monkeypatch.setattr(findings, "of", lambda _: [Finding("Next", "run it", verbatim=True)])
     assert "- **Next:** `run it`\n" in bug_report.render(about(teardown)).text

@@ -126,6 +126,7 @@ def test_private_text_from_another_machine_is_replaced(text, expected):
         "connect(password=password) api_key=None secret=os.environ['X'] token=$HF_TOKEN",
         "the forward pass: 3 ms, bypass=1, keyword=abc",
         "site-packages/pkg/users/api.py test_torchinductor_opinfo.py torch.distributed.internal",
+        "s3://imagenet/x chrome://tracing, and then tracing imagenet",
         "sk-learn-compatible-estimator-wrapper hf_hub_download",
     ],
 )

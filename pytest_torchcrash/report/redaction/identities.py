@@ -68,7 +68,9 @@ _HOSTS = tuple(
         r"|localdomain))(?![\w(]|\.\w)",
     )
 )
-_IN_URL = re.compile(rf"(?<!file)://(?:[^\s/'\"]{{1,512}}@)?{_HOST}")
+# Under these schemes, what follows is a page, a bucket or a repository.
+_NO_HOST = "".join(f"(?<!{scheme}://)" for scheme in ("file", "chrome", "s3", "gs", "az", "hf"))
+_IN_URL = re.compile(rf"://{_NO_HOST}(?:[^\s/'\"]{{1,512}}@)?{_HOST}")
 _PUBLIC = re.compile(
     r"(^|\.)(localhost|localhost\.localdomain|example\.(com|org|net)|github\.(com|io)"
     r"|githubusercontent\.com|readthedocs\.(io|org)|stackoverflow\.com|nvidia\.com|amd\.com"

@@ -28,7 +28,7 @@ def explain(path: Path, as_json: bool) -> None:
         with progress.status(f"Reading {path}") as update:
             found = inputs.load(path, update)
     diagnoses = [(diagnose(record), file) for record, file in found]
-    shown = [pair for pair in diagnoses if pair[0].failure] or diagnoses[-1:]
+    shown = [pair for pair in diagnoses if pair[0].outcome != "pass"] or diagnoses[-1:]
     if as_json:
         click.echo(summary_json.render(shown[-1][0]))
     else:

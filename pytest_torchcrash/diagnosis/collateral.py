@@ -14,7 +14,10 @@ Fate = Literal["ended", "died", "lost peer", "exited", "raised", "hung", "waited
 
 @dataclass(frozen=True)
 class Collateral:
-    """`ended` means by another process of the tree, `by` if known. `hung` and `waited` were stopped."""
+    """`ended` means by another process of the tree, `by` if that is known.
+
+    `hung` and `waited` were stopped.
+    """
 
     process: Process
     fate: Fate

@@ -6,12 +6,8 @@ from collections.abc import Iterable
 from msgspec.structs import asdict, replace
 
 from pytest_torchcrash.logs.clues import Clue
-from pytest_torchcrash.record.exceptions import Traceback
 from pytest_torchcrash.record.model import FAULTS, Process, Signal, Thread
-from pytest_torchcrash.record.stack import Stack
 
-_WENT_ON = 200  # lines of other output after a traceback show that the program survived it
-_OWN_MESSAGE = 20  # lines after an exception within which C++ frames are a part of its message
 _FILLED = ("pid", "task", "forked", "exit_code", "message", "raised", "collecting")
 
 
@@ -25,7 +21,6 @@ class _Case:
 
 def processes(clues: list[Clue]) -> tuple[Process, ...]:
     """`clues` are in the order of the log, and so are the processes."""
-    clues = _believed([clue for clue in clues if _tells_of_an_end(clue)])
     cases: list[_Case] = []
     # Witnesses say who there was. Then each account goes to the process that it fits, those that
     # name a signal first.
@@ -37,35 +32,6 @@ def processes(clues: list[Clue]) -> tuple[Process, ...]:
             cases.append(_Case(clue, {clue.format}))
     cases.sort(key=lambda case: case.known.position)
     return tuple(_process(case.known) for case in cases)
-
-
-def _tells_of_an_end(clue: Clue) -> bool:
-    return clue.witness or any((clue.death, clue.exit_code, clue.raised, clue.thread, clue.others))
-
-
-def _believed(clues: list[Clue]) -> list[Clue]:
-    """Drop weak clues where there are better, and mark the exceptions that were outlived."""
-    last: Clue | None = None
-    for clue, following in zip(clues, [*clues[1:], None], strict=False):
-        if clue.raised:
-            last = clue
-            if following and following.position - clue.end > _WENT_ON and clue.rank is None:
-                clue.raised = replace(clue.raised, fatal=False)
-        elif clue.format == "c10":
-            if last and last.origin == clue.origin and clue.position - last.end <= _OWN_MESSAGE:
-                last.thread, clue.thread = clue.thread, None
-            elif not any(each.signal == "SIGABRT" for each in clues):
-                clue.raised = Traceback("c10::Error", "", Stack())
-    has_death = any(c.death and not c.weak and not c.dismissed for c in clues)
-    has_error = any(
-        c.raised and c.raised.fatal and not (c.weak or c.raised.secondhand) for c in clues
-    )
-    return [
-        clue
-        for clue in clues
-        if _tells_of_an_end(clue)
-        and not (clue.weak and (clue.raised or clue.death) and (has_death or has_error))
-    ]
 
 
 def _best(cases: list[_Case], clue: Clue) -> _Case | None:
@@ -93,8 +59,8 @@ def _number(clue: Clue) -> int | None:
 
 def _may_be(known: Clue, clue: Clue) -> bool:
     """Whether nothing that names the two tells them apart."""
-    pairs = [(known.rank, clue.rank), (known.task, clue.task)]
-    pairs.append((known.origin.tag or None, clue.origin.tag or None))  # type: ignore[arg-type]
+    pairs: list[tuple[object, object]] = [(known.rank, clue.rank), (known.task, clue.task)]
+    pairs.append((known.origin.tag or None, clue.origin.tag or None))
     if clue.format != "dmesg":  # which gives the number of the thread
         pairs.append((known.pid, clue.pid))
     if any(None not in pair and pair[0] != pair[1] for pair in pairs):

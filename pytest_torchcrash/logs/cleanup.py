@@ -9,7 +9,7 @@ from pytest_torchcrash.logs.lines import Line, Origin
 
 Written = tuple[Origin, str]
 
-_NEWLINE = re.compile(r"\r*\n|\r")
+_NEWLINE = re.compile(r"\r{0,2}\n|\r")
 _WRITER = re.compile(prefixes.WRITER)
 _BAR_END = r"(?:it/s|s/it|B/s|batch/s|s/batch)(?:, [^\[\]]{0,400})?\]"
 _GLUED = re.compile(
@@ -25,6 +25,7 @@ _TYPED_TWICE = re.compile(r"^(\w{1,80}(?:Error|Exception))\1: ?: ")
 _UNFINISHED = re.compile(
     r'\s*(?:File(?: *$| +"(?![^"]*", line \d+(?:$|,? in \S)))|frame #\d+: (?!0x)(?!.*\)$))'
 )
+_END_OF_NAME = re.compile(r"[a-z0-9_]+>?|>")
 _MAX_PIECES = 24
 
 
@@ -34,13 +35,12 @@ def clean(text: str, start: int = 0, pasted: bool = True) -> Iterator[Line]:
     if texts and not texts[-1]:
         texts.pop()
     if pasted:
-        texts = wraps.unwrap(wraps.undouble(texts))
+        texts = wraps.unwrap(wraps.undouble(markup.without_emphasis(texts)))
     plain = [markup.without_colour(each) for each in texts]
-    if pasted:
-        # A terminal counts what it shows, and an editor counts the codes too.
-        plain = markup.without_pager(plain if plain == texts else wraps.unwrap(plain))
-    written = _split(_attribute(plain, pasted))
-    for position, (origin, each) in enumerate(_finish(_undouble(written)), start):
+    if pasted and plain != texts:
+        plain = wraps.unwrap(plain)  # a terminal counts what it shows, and an editor the codes too
+    written = _split(_undouble(_without_pager(_attribute(plain, pasted))))
+    for position, (origin, each) in enumerate(_finish(written), start):
         yield Line(position, origin, _TYPED_TWICE.sub(r"\1: ", each.rstrip()))
 
 
@@ -54,7 +54,7 @@ def _attribute(texts: list[str], pasted: bool) -> list[Written]:
             origin, rest = prefixes.strip(plain, origin)
         starts = [found.start() for found in _WRITER.finditer(rest)] if ":" in rest else []
         first, *others = (rest[a:b] for a, b in itertools.pairwise([0, *starts, len(rest)]))
-        if broken and origin.rank is None and origin.task is None and not lines.begins(first):
+        if broken and _lacks_label(origin, written[broken[0]][0]) and not lines.begins(first):
             at = broken.pop(0)
             written[at] = written[at][0], lines.bounded(written[at][1] + first)
         else:
@@ -75,12 +75,34 @@ def _attribute(texts: list[str], pasted: bool) -> list[Written]:
     return written
 
 
+def _lacks_label(origin: Origin, writer: Origin) -> bool:
+    return origin.rank is None and (writer.rank is not None or origin.task is None)
+
+
 def _without(prefix: re.Pattern[str], origin: Origin, text: str) -> Written:
     if not (found := prefix.match(text)):
         return origin, text
     if re.fullmatch(r"[\w.-]+: ?", found[0]):  # a host, as pdsh names it
         origin = origin._replace(tag=found[0].rstrip(": "))
     return prefixes.strip(text[found.end() :], origin)
+
+
+def _without_pager(written: list[Written]) -> list[Written]:
+    """gdb asks when the screen is full, also in the middle of a word."""
+    kept: list[Written] = []
+    cut = False
+    for origin, text in written:
+        if around := markup.around_pager(text):
+            kept += [(origin, around[0])] * bool(around[0].strip())
+            cut, text = bool(kept), around[1]
+        if cut and not text.strip():
+            continue
+        if cut and not (lines.begins(text) or text.startswith(("  ", "from ", "at ", "Quit"))):
+            kept[-1] = kept[-1][0], lines.bounded(kept[-1][1] + text)
+        else:
+            kept.append((origin, text))
+        cut = False
+    return kept
 
 
 def _split(written: Iterable[Written]) -> Iterator[Written]:
@@ -108,15 +130,22 @@ def _finish(written: Iterable[Written]) -> Iterator[Written]:
     held: Written | None = None
     pieces = 0
     for origin, text in written:
-        if held and origin in (held[0], Origin()) and text.strip() and not lines.begins(text):
+        if held and origin in (held[0], Origin()) and _completes(held[1], text):
             space = " " * (held[1].endswith((",", " in", " line", "File", "+")) and text[0] != " ")
             origin, text, pieces = held[0], lines.bounded(held[1] + space + text), pieces + 1
         else:
             pieces = 0
             if held:
                 yield held
-        held = (origin, text) if pieces < _MAX_PIECES and _UNFINISHED.match(text) else None
+        may_go_on = text.startswith("  File") or _UNFINISHED.match(text)
+        held = (origin, text) if may_go_on and pieces < _MAX_PIECES else None
         if not held:
             yield origin, text
     if held:
         yield held
+
+
+def _completes(frame: str, text: str) -> bool:
+    if _UNFINISHED.match(frame):
+        return bool(text.strip()) and not lines.begins(text)
+    return bool(_END_OF_NAME.fullmatch(text))  # its source would be indented

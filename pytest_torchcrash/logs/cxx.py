@@ -62,6 +62,8 @@ class Cxx(Reader):
         return found is not None
 
     def _abort(self, line: Line) -> Clue:
+        if self._clue and self._clue.death and not self._trace and not self._has_what:
+            return self._clue  # workers abort together, and each says so before any says why
         self.close()
         self._clue = about_writer("terminate", line)
         self._clue.death = Signal("SIGABRT")

@@ -1,5 +1,6 @@
 """What gdb's and lldb's sessions have in common: one stop, and the threads' backtraces."""
 
+import re
 import shlex
 from collections.abc import Callable
 
@@ -10,17 +11,19 @@ from pytest_torchcrash.logs.backtrace import Backtrace
 from pytest_torchcrash.logs.clues import Clue, Reader, about_writer
 from pytest_torchcrash.logs.lines import Line
 from pytest_torchcrash.record.model import FAULTS, Signal, Thread
-from pytest_torchcrash.record.stack import NativeFrame
+from pytest_torchcrash.record.stack import NativeFrame, PythonFrame, fold
 
 MAIN = 1  # both number threads from 1
 _SELECTED = 0  # the thread of a backtrace with no heading, before any stop has named it
 _FATAL = FAULTS | {"SIGKILL", "SIGTERM", "SIGHUP", "SIGQUIT"}
 _PAUSES = ("SIGINT", "SIGSTOP", "SIGTSTP")
+_REDIRECTION = re.compile(r" (?:[12&]?>|[<|] )")
 _MAX_THREADS = 512
 
 
 def words(command: str) -> tuple[str, ...]:
-    command = command[:4096]
+    """The program and its arguments, without what the shell did with its output."""
+    command = _REDIRECTION.split(command[:4096], maxsplit=1)[0]
     try:
         return tuple(shlex.split(command, posix="\\" not in command))
     except ValueError:
@@ -42,6 +45,7 @@ class Session(Reader):
         self._clue: Clue | None = None
         self._threads: dict[int, Thread] = {}
         self._trace = Backtrace()
+        self._python: list[PythonFrame] | None = None
         self._stopped = self._current = _SELECTED
 
     def _at(self, line: Line) -> Clue:
@@ -78,6 +82,10 @@ class Session(Reader):
         return len(self._threads) < _MAX_THREADS or self._current in (MAIN, self._stopped)
 
     def _end_trace(self, corrupt: bool = False) -> None:
+        python, self._python = self._python, None
+        if python and self._has_room():
+            known = self._threads.get(self._current, Thread())
+            self._threads[self._current] = replace(known, python=fold(python))
         if not self._trace:
             return
         stack, self._trace = self._trace.stack(), Backtrace()
@@ -93,8 +101,8 @@ class Session(Reader):
         clue, threads = self._clue, self._threads
         if clue:
             clue.command, clue.forked = self._command, self._forked
-            if self._forked is False:
-                clue.role = "main"
+            if self._forked is not None:
+                clue.role = "child" if self._forked else "main"
             if MAIN in threads:
                 clue.pid = clue.pid or threads[MAIN].tid
             clue.thread = _failed(threads, self._stopped)
@@ -116,6 +124,7 @@ def _failed(threads: dict[int, Thread], stopped: int) -> Thread | None:
     """Take out the thread that the stop named, or that is in abort or in a signal's handler."""
     alone = threads.pop(stopped, None)
     if stopped != _SELECTED and alone:
+        threads.pop(_SELECTED, None)  # the frame that a core file shows as it is opened
         return alone
     for number, thread in threads.items():
         native = thread.native

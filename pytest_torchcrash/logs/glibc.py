@@ -27,7 +27,8 @@ _ADDRESS = re.compile(rf"(?:Failing at address:|at address) ?({_HEX}|\(nil\))")
 _CODE = re.compile(r"(?i)(address not mapped)|invalid permissions")
 _C_LIBRARY = re.compile(r"libc[.-]|libpthread")
 _HANDLER = re.compile(r"libucs|libSegFault|libopen-pal")
-_SIGNAL_RETURN = (None, "killpg", "__sigaction", "funlockfile", "__restore_rt")
+# The return has no exported name, so it goes by the nearest that has.
+_SIGNAL_RETURN = ("killpg", "__sigaction", "funlockfile", "__restore_rt")
 _REACH = 20  # lines
 
 
@@ -35,14 +36,16 @@ def _address(text: str) -> int:
     return 0 if text == "(nil)" else int(text, 16)
 
 
-def _without_handler(stack: Stack[NativeFrame]) -> Stack[NativeFrame]:
+def _without_handler(stack: Stack[NativeFrame], at_signal: bool) -> Stack[NativeFrame]:
     """The trace begins in the handler, and then comes the C library's return from it."""
     frames = stack.top
     at = next((at for at, f in enumerate(frames) if not _HANDLER.match(f.library or "")), 0)
-    if len(frames) > at + 1 and frames[at].function in _SIGNAL_RETURN:
-        library = frames[at].library
-        if library is None or _C_LIBRARY.match(library):
-            return backtrace.without_first(stack, at + 1)
+    if len(frames) <= at + 1:
+        return stack
+    first = frames[at]
+    is_nameless = first.function is None and _C_LIBRARY.match(first.library or "")
+    if first.function in _SIGNAL_RETURN or (is_nameless and (at or at_signal)):
+        return backtrace.without_first(stack, at + 1)
     return stack
 
 
@@ -105,7 +108,7 @@ class Glibc(Reader):
     def close(self) -> None:
         if clue := self._clue:
             if self._trace:
-                clue.thread = Thread(native=_without_handler(self._trace.stack()))
+                clue.thread = Thread(native=_without_handler(self._trace.stack(), bool(clue.death)))
                 if not clue.death and backtrace.has_aborted(clue.thread.native):
                     clue.death = Signal("SIGABRT")
             self._emit(clue)

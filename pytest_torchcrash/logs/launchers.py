@@ -1,4 +1,4 @@
-"""What torch's launchers, the DataLoader, Lightning, mpirun and Slurm say of their processes."""
+"""What torch's launchers, the DataLoader, Lightning, Ray, mpirun and Slurm say of their processes."""
 
 import re
 from collections.abc import Iterator
@@ -92,6 +92,11 @@ def _lightning(found: Found, line: Line) -> Iterator[Clue]:
 @NOTICES.on("died with", r"died with <Signals\.(SIG[A-Z]+)")
 def _subprocess(found: Found, line: Line) -> Iterator[Clue]:
     yield killed("subprocess", line, found[1], role="child")
+
+
+@NOTICES.on("*** SIG", r"\*\*\* (SIG[A-Z]+) (?:\(@\w+\) )?received (?:at time|by PID)")
+def _ray(found: Found, line: Line) -> Iterator[Clue]:
+    yield killed("Ray", line, found[1])
 
 
 @NOTICES.on("exits with", rf"exits with return code = {_STATUS}")

@@ -3,8 +3,6 @@
 import html
 import re
 
-from pytest_torchcrash.logs import lines
-
 _ESCAPE = r"(?:\x1b|\\(?:x1[bB]|0?33|e|u001[bB])|\^\[|<?ESC>?|#033|<0x1[bB]>|[␛←\ufffd])"
 _COLOUR = re.compile(
     rf"{_ESCAPE}(?:\[[0-9;?]{{0,40}}[A-Za-z]|\(B)"
@@ -46,25 +44,16 @@ def without_markdown(text: str) -> str:
     return text
 
 
-def without_pager(texts: list[str]) -> list[str]:
-    """gdb asks when the screen is full, also in the middle of a word."""
-    kept: list[str] = []
-    cut = False
-    for text in texts:
-        if "Type " in text and _PAGER.search(text):
-            before, *_, after = _PAGER.split(text)
-            if before.strip(" >"):
-                kept.append(before)
-            cut, text = bool(kept), after
-        if cut and not text.strip(" >"):
-            continue
-        if cut and _goes_on(text):
-            kept[-1] = lines.bounded(kept[-1] + text)
-        else:
-            kept.append(text)
-        cut = False
-    return kept
+def without_emphasis(texts: list[str]) -> list[str]:
+    """Where line after line is set in bold or as code. One alone may be a piece of C++."""
+    marked = [_AROUND.match(text) if text.endswith(("*", "`")) else None for text in texts]
+    if sum(found is not None and found[2] != "*" for found in marked) < 2:
+        return texts
+    return [found[1] + found[3] if found else t for found, t in zip(marked, texts, strict=True)]
 
 
-def _goes_on(text: str) -> bool:
-    return not (lines.begins(text) or text.startswith(("  ", "from ", "at ", "Quit")))
+def around_pager(text: str) -> tuple[str, str] | None:
+    """What stands before and after gdb's prompt for the next screen, if the line has one."""
+    if "Type " not in text or len(pieces := _PAGER.split(text)) == 1:
+        return None
+    return pieces[0], pieces[-1]

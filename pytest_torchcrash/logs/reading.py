@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from pytest_torchcrash import __version__
-from pytest_torchcrash.logs import assembly, cleanup, collect_env, sieve, source
+from pytest_torchcrash.logs import assembly, cleanup, collect_env, sieve, source, weighing
 from pytest_torchcrash.logs.excerpt import Excerpt
 from pytest_torchcrash.logs.readers import Readers
 from pytest_torchcrash.record.model import FORMAT_VERSION, Environment, Log, Record
@@ -27,7 +27,7 @@ def read(pieces: Iterable[bytes], notes: Sequence[str] = ()) -> Record:
         FORMAT_VERSION,
         torchcrash=__version__,
         command=next(filter(None, whole), ()),
-        processes=assembly.processes(clues),
+        processes=assembly.processes(weighing.believed(clues, position)),
         environment=Environment(
             target=collect_env.target(readers.environment.facts),
             collect_env=readers.environment.text,

@@ -1,45 +1,47 @@
 """Passing over ordinary output unread. Cleaning and reading a line costs far more than a search."""
 
 import itertools
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-# Whatever a reader can begin on or go on with has one of these.
-_SIGNS = (
-    b"Traceback",
-    b'File "',
-    b"frame #",
-    b"0x0000",
-    b"[0x",
-    b"terminat",
-    b"Terminated",
-    b"Fatal ",
-    b"fatal exception",
-    b"ignal",
-    b"ion fault",
-    b"segfault",
-    b"core dumped",
-    b"illed",
-    b"Abort",
-    b"us error",
-    b"llegal ",
-    b"point exception",
-    b"rror: ",
-    b"exit",
-    b"Exit",
-    b"xception",
-    b"(): ",
-    b"corrupt",
-    b"detected",
-    b"traps: ",
-    b"Timeout (",
-    b"ing program",
-    b"etaching",
-    b"ttaching",
-    b" version",
-    b"[pip",
-    b"[conda",
-)
+# Whatever a reader can begin on or go on with has one of these words. Those that training output
+# may have too come with a pattern, which is tried only where the word is.
+_SIGNS = {
+    b"Traceback": None,
+    b'File "': None,
+    b"frame #": None,
+    b"0x0000": rb"0x0000[0-9a-f]+ ",
+    b"[0x": None,
+    b"terminat": rb"terminat(e called|ed with|ing)",
+    b"Terminated": None,
+    b"Fatal ": None,
+    b"ignal": rb"(received|Caught|by|on|got|closing|via|death) signal|Signal(: [A-Z]|s\.)",
+    b"ion fault": None,
+    b"segfault": None,
+    b"*** SIG": None,
+    b"core dumped": None,
+    b"illed": rb"Killed|killed  ",
+    b"Abort": rb"Abort(ed| trap)",
+    b"us error": None,
+    b"llegal ": None,
+    b"Error: ": rb"Error: (?<=[a-z]Error: )",
+    b"srun: e": None,
+    b"slurmstepd": None,
+    b"xit": rb"xit(ed (with|unex|on)|s with| ?[Cc]ode| status)",
+    b"xception": rb"Exception|(fatal|point) exception",
+    b"(): ": rb"\(\):  ?[a-zA-Z]",
+    b"corrupt": rb"corrupt(ed (size|double)|ion \(| stack)",
+    b"smashing": None,
+    b"traps: ": None,
+    b"Hardware Error": None,
+    b"Timeout (": None,
+    b"ing program": None,
+    b"taching ": None,
+    b"PyTorch version": None,
+    b"[pip": None,
+    b"[conda": None,
+}
 _BLOCK = 1 << 14
 _WHOLE = 16  # blocks at either end of a log that are read whatever they hold
 _PASSAGE = 1 << 18
@@ -106,4 +108,7 @@ def _sifted(blocks: Iterator[bytes]) -> Iterator[tuple[bool, bytes]]:
 
 def _has_sign(block: bytes) -> bool:
     unwrapped = block.replace(b"\n", b"")
-    return any(sign in unwrapped for sign in _SIGNS)
+    return any(
+        word in unwrapped and (pattern is None or re.search(pattern, unwrapped))
+        for word, pattern in _SIGNS.items()
+    )

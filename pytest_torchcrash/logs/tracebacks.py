@@ -141,7 +141,7 @@ class Tracebacks(Reader):
             return
         clue = draft.clue
         if draft.type:
-            frames = list(dict.fromkeys(draft.frames)) if draft.mingled else draft.frames
+            frames = _once(draft.frames) if draft.mingled else draft.frames
             message = "\n".join(draft.message).rstrip()
             stack = fold(frames[::-1])
             clue.raised = Traceback(
@@ -152,8 +152,16 @@ class Tracebacks(Reader):
                 clue.role = None  # the worker lives on, and it is its parent that ends
             clue.weak = not frames
             self._emit(clue)
-        elif draft.style != "headless":
+        elif draft.frames and draft.style != "headless":
             self._emit(Clue(clue.format, clue.position, note=_CUT_OFF))
+
+
+def _once(frames: list[PythonFrame]) -> list[PythonFrame]:
+    places: dict[tuple[str, int | None], PythonFrame] = {}
+    for frame in frames:
+        if not places.setdefault((frame.file, frame.line), frame).source:
+            places[frame.file, frame.line] = frame
+    return list(places.values())
 
 
 def _worker(draft: _Draft) -> int | None:

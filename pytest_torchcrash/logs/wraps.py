@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
 
 from pytest_torchcrash.logs import lines, markup, prefixes
 
@@ -21,27 +20,32 @@ def undouble(texts: list[str]) -> list[str]:
     if len(runs) == len(texts):
         return texts
     frames = {text for text, count in runs if count > 1 and _UNNUMBERED_FRAME.search(text)}
-    doubling = any(count > 1 and text not in frames and lines.begins(text) for text, count in runs)
+    doubling = any(
+        count > 1 and text not in frames and lines.begins(_plain(text)) for text, count in runs
+    )
     kept = []
     for text, count in runs:
         kept += [text] * ((count + doubling) // (1 + doubling) if text in frames else 1)
     return kept
 
 
-def unwrap(texts: list[str], clean: Callable[[str], str] = str) -> list[str]:
-    """Join the lines that a terminal cut at its width. `clean` takes away what it did not show."""
-    shown = list(map(clean, texts))
-    if not (width := _width(shown)):
+def unwrap(texts: list[str]) -> list[str]:
+    """Join the lines that a terminal cut at its width."""
+    if not (width := _width(texts)):
         return texts
-    full = [at for at, text in enumerate(shown[:-1]) if len(text) == width]
+    full = [at for at, text in enumerate(texts[:-1]) if len(text) == width]
     # Quoted or labelled after it was wrapped, every piece has a prefix. Otherwise only the first.
-    labelled = sum(_bare(shown[at + 1]) != shown[at + 1] for at in full) >= 0.9 * len(full)
-    trimmed = not any(shown[at].endswith(" ") for at in full)
+    after = [markup.without_colour(texts[at + 1]) for at in full]
+    labelled = sum(_bare(text) != text for text in after) >= 0.9 * len(full)
+    if labelled and after != [texts[at + 1] for at in full]:
+        return texts  # labels show once their colours are gone
+    trimmed = not any(texts[at].endswith(" ") for at in full)
     groups: list[list[str]] = []
     length = 0
-    for text in shown:
-        bare = _bare(text)
-        cut = length == width or (trimmed and length == width - 1 and not bare.startswith(" "))
+    for text in texts:
+        bare = _unlabelled(text, groups[-1][0] if groups else "")
+        lost_space = trimmed and length == width - 1 and _breaks_off(groups[-1][-1], text)
+        cut = length == width or lost_space
         goes_on = cut and (labelled or bare == text) and _may_go_on(bare, groups[-1])
         if goes_on and len(groups[-1]) < _MAX_PIECES:
             groups[-1].append(" " * (width - length) + bare)
@@ -55,9 +59,24 @@ def _bare(text: str) -> str:
     return prefixes.strip(text)[1]
 
 
+def _unlabelled(text: str, first: str) -> str:
+    """A `>` is a quote mark only as far as the first piece has them too. Others end a template."""
+    bare = _bare(text)
+    label, first_label = text[: len(text) - len(bare)], first[: len(first) - len(_bare(first))]
+    if not label.endswith(("> ", ">")):
+        return bare
+    if not first_label.lstrip().startswith(label.lstrip()[0]):
+        return text
+    return text[min(len(label), len(first_label)) :]
+
+
+def _plain(text: str) -> str:
+    return _bare(markup.without_colour(text))
+
+
 def _may_go_on(text: str, pieces: list[str]) -> bool:
     plain = markup.without_colour(text)
-    if not text or lines.begins(_bare(plain)):
+    if not text or lines.begins(_plain(text)):
         return False
     # An indented line after a whole frame is its source.
     return not (plain.startswith("  ") and lines.has_python_frame("".join(pieces[-2:])))
@@ -71,7 +90,7 @@ def _width(texts: list[str]) -> int | None:
     for text, following in itertools.pairwise([*texts, ""]):
         if len(text) < _WIDTHS.start:
             continue
-        bare = _bare(markup.without_colour(text))
+        bare = _plain(text)
         known[len(text)] += lines.begins(bare)
         if len(text) in _WIDTHS and _breaks_off(bare, following):
             cuts[len(text)].add(_DIGITS.sub("0", bare))
@@ -89,6 +108,6 @@ def _width(texts: list[str]) -> int | None:
 def _breaks_off(text: str, following: str) -> bool:
     if text.endswith((".", ")", "]", ",", ":", ".so")) or lines.has_python_frame(text):
         return False
-    rest = _bare(markup.without_colour(following))
+    rest = _plain(following)
     repeats = _DIGITS.sub("0", rest[:12]) == _DIGITS.sub("0", text[:12])  # rows of a table
     return bool(rest) and not (repeats or rest.startswith(("  ", "from ")) or lines.begins(rest))

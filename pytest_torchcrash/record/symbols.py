@@ -8,8 +8,8 @@ _RUNTIMES = ("libstdc++.so.6", "libc++abi.so.1", "libc++abi.dylib")
 _MAX_MANGLED = 4096
 _OPERATOR = re.compile(r"operator\s*(?:\(\)|\[\]|<=>|<<=?|>>=?|->\*?|[<>]=?)")
 _BRACKETS = re.compile(r"([<>()\[\]{}])")
-_QUALIFIERS = re.compile(r"(?:\s+(?:const|volatile|noexcept)\b|\s+&{1,2})+(?=::|\s*$)")
-_CLONE = re.compile(r"(?:\.(?:cold|isra|part|constprop|localalias|lto_priv|llvm)(?:\.\d+)?)+$")
+_QUALIFIERS = re.compile(r"(?: (?:const|volatile|noexcept)\b| &{1,2}){1,4}(?=::|$)")
+_CLONE = re.compile(r"(?:\.(?:cold|isra|part|constprop|localalias|lto_priv|llvm)(?:\.\d+)?){1,8}$")
 
 
 @functools.cache
@@ -58,6 +58,6 @@ def shorten(function: str) -> str:
                 seen += bool(index)
                 if not depth:
                     kept.append(operator + text)
-    name = _QUALIFIERS.sub("", "".join(kept)).strip()
+    name = _QUALIFIERS.sub("", " ".join("".join(kept).split()))
     head, keyword, tail = name.partition("operator ")  # as in `operator new`
     return _CLONE.sub("", head.rpartition(" ")[2] + keyword + tail) or function

@@ -37,7 +37,7 @@ class Finding(NamedTuple):
 def of(diagnosis: Diagnosis) -> list[Finding]:
     record, failure = diagnosis.record, diagnosis.failure
     found = _cause(diagnosis) if failure else []
-    found += _aside(failure, record) if failure else []
+    found += _aside(failure, record) if failure else _outlived(record)
     if diagnosis.collateral:
         told = [phrases.aftermath(item, record) for item in diagnosis.collateral]
         more = len(told) - _MAX_COLLATERAL
@@ -78,6 +78,11 @@ def _aside(failure: Failure, record: Record) -> list[Finding]:
         count = f"{len(others)} other thread{'s' * (len(others) > 1)}"
         found.append(Finding("Hidden", f"{count}{', ' * bool(state)}{state}."))
     return found
+
+
+def _outlived(record: Record) -> list[Finding]:
+    printed = [process.raised for process in record.processes if process.raised]
+    return [Finding("Note", f"The program went on after {each.summary}") for each in printed[:1]]
 
 
 def _own_place(stack: Sequence[PythonFrame], record: Record) -> str:

@@ -71,7 +71,8 @@ def headline(diagnosis: Diagnosis) -> str:
         return f"{subject} {_without_signal(failure)}"
     if failure.kind == "fault":
         why = _fault(failure, process.death)
-        return f"{subject} died of {process.death.name}{_in_thread(failure)}{f': {why}' if why else ''}"
+        died = f"{subject} died of {process.death.name}{_in_thread(failure)}"
+        return f"{died}: {why}" if why else died
     return f"{subject} was killed by {process.death.name}{_origin(process, process.death, record)}"
 
 

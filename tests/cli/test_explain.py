@@ -1,8 +1,9 @@
 import json
+import os
 
 import pytest
 
-from support import NULL_READ, capture, torchcrash
+from support import NULL_READ, ROOT, capture, torchcrash, write
 
 
 @pytest.fixture(scope="module")
@@ -47,3 +48,20 @@ def test_modes_lists_the_catalogue_and_describes_one():
     assert ["forked-worker-gc", "DDP with num_workers>0"] in rows
     assert "Fixed in  torch 2.13" in torchcrash("modes", "autograd-teardown-overflow").stdout
     assert 'Did you mean "fork-after-openmp"?' in torchcrash("modes", "fork-openmp").stderr
+
+
+def test_a_log_on_standard_input_is_explained_without_torch_or_ptrace(tmp_path):
+    for name in ("torch", "pystack"):
+        write(tmp_path / f"{name}.py", "raise SystemExit('imported')")
+    log = (ROOT / "tests/logs/samples/torchrun-crash.txt").read_text()
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    done = torchcrash("explain", "-", input=log, variables={"PYTHONPATH": path})
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith("CRASH  rank 1 (pid 8632) died of SIGSEGV\n")
+
+
+def test_a_log_that_shows_no_failure_is_not_a_pass():
+    done = torchcrash("explain", "-", "--json", input="Epoch 1: loss 0.3\n")
+    found = json.loads(done.stdout)
+    assert done.returncode == 0
+    assert {key for key, value in found.items() if value not in (None, [], False)} == {"version"}

@@ -29,7 +29,7 @@ def explain(path: Path, as_json: bool) -> None:
             found = inputs.load(path, update)
     jobs = by_job([diagnose(record) for record, _ in found])
     diagnoses = [(diagnosis, found[position].file) for position, diagnosis in jobs.items()]
-    shown = [pair for pair in diagnoses if pair[0].failure] or diagnoses[-1:]
+    shown = [pair for pair in diagnoses if pair[0].outcome != "pass"] or diagnoses[-1:]
     if as_json:
         click.echo(summary_json.render(shown[-1][0]))
     else:

@@ -8,6 +8,7 @@ _CUDA_HELP = (
     "with too few GPUs, 'auto' skips a script and 'require' fails it; 'simulate' runs it on a"
     " simulated CUDA runtime (default: auto)"
 )
+_INDEX_HELP = "the index or folder that --torchcrash-torch takes torch from, as for CPU wheels"
 _OUT_HELP = "where records and results.json go (default: torchcrash-results)"
 _PYTHON_HELP = "the interpreter under test; repeat for several (default: the one running pytest)"
 _BASELINE_HELP = "judge each script against this earlier results.json, and not against its header"
@@ -16,6 +17,7 @@ _SWITCH_HELP = (
     "run repro scripts and nothing else: those under the paths given or, with no path, the bundled"
     " suite and the project's own"
 )
+_TORCH_HELP = "build an environment with this torch release, or 'latest'; repeat for several"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -28,10 +30,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--torchcrash-repeat", metavar="N", help=_REPEAT_HELP)
     parser.addini("torchcrash_baseline", _BASELINE_HELP)
     parser.addini("torchcrash_repeat", _REPEAT_HELP)
+    group.addoption("--torchcrash-torch", metavar="VERSION", action="append", help=_TORCH_HELP)
+    group.addoption("--torchcrash-index", metavar="URL", help=_INDEX_HELP)
     parser.addini("torchcrash", _SWITCH_HELP, type="bool", default=False)
     parser.addini("torchcrash_out", _OUT_HELP)
     parser.addini("torchcrash_cuda", _CUDA_HELP)
     parser.addini("torchcrash_python", _PYTHON_HELP, type="linelist")
+    parser.addini("torchcrash_torch", _TORCH_HELP, type="args")
+    parser.addini("torchcrash_index", _INDEX_HELP)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -15,12 +15,19 @@ from pytest_torchcrash.capture import target
 from pytest_torchcrash.errors import TorchcrashError, suggestion
 from pytest_torchcrash.study import results
 from pytest_torchcrash.study.bench import Cuda
+from pytest_torchcrash.study.environments import request, sources
+from pytest_torchcrash.study.environments.uv import without_credentials
 from pytest_torchcrash.study.repeats import MAX_RUNS
 
 DEFAULT_TARGET = "default"
 _DEFAULT_OUT = "torchcrash-results"
 _BESIDE_BASELINE = "new"
-_PATH_OPTIONS = ("--torchcrash-out", "--torchcrash-python", "--torchcrash-baseline")
+_PATH_OPTIONS = (
+    "--torchcrash-out",
+    "--torchcrash-python",
+    "--torchcrash-baseline",
+    "--torchcrash-index",
+)
 _INI_FILES = {
     "pytest.toml": "",
     ".pytest.toml": "",
@@ -34,20 +41,29 @@ _INI_FILES = {
 
 @dataclass(frozen=True)
 class Options:
-    """`pythons` has each target's interpreter under a label for test names and folders."""
+    """`pythons` has each target's interpreter under a label for test names and folders.
+
+    A target that is yet to be built has no interpreter there, and its version in `torches`.
+    """
 
     out: Path
     cuda: Cuda
     pythons: dict[str, str]
     baseline: Path | None
     repeat: int
+    torches: dict[str, str] = field(default_factory=dict)
+    index: str | None = field(default=None, repr=False)
 
     def rerun(self, label: str, selection: list[str], here: Path) -> str:
         """The command that runs `selection` on one target, from the folder `here`."""
         words = ["--torchcrash"]
         if self.cuda != "auto":
             words.append(f"--torchcrash-cuda={self.cuda}")
-        if label != DEFAULT_TARGET:
+        if label in self.torches:
+            words.append(f"--torchcrash-torch={self.torches[label]}")
+            if self.index:
+                words.append(f"--torchcrash-index={without_credentials(self.index)}")
+        elif label != DEFAULT_TARGET:
             words.append(f"--torchcrash-python={self.pythons[label]}")
         if self.out != here / _DEFAULT_OUT:
             words.append(f"--torchcrash-out={shown(self.out, here)}")
@@ -89,11 +105,13 @@ def read(config: pytest.Config) -> Options:
         hint = suggestion(str(cuda), get_args(Cuda))
         raise TorchcrashError(f'{config.inipath}: unknown torchcrash_cuda "{cuda}". {hint}')
     given = config.getoption("torchcrash_python")
-    pythons = [
-        target.locate(each, here if given else ini_folder) for each in given or ini["python"]
-    ]
-    labelled = _labelled(pythons) or {DEFAULT_TARGET: sys.executable}
-    return Options(out, cast(Cuda, cuda), labelled, baseline, int(repeat))
+    torches, index = _torches(config, ini_folder)
+    # Targets on the command line replace all of the ini file's.
+    named = given or ([] if config.getoption("torchcrash_torch") else ini["python"])
+    pythons = [target.locate(each, here if given else ini_folder) for each in named]
+    labelled = _labelled(pythons, torches) | dict.fromkeys(torches, "")
+    labelled = labelled or {DEFAULT_TARGET: sys.executable}
+    return Options(out, cast(Cuda, cuda), labelled, baseline, int(repeat), torches, index)
 
 
 def _path(config: pytest.Config, key: str) -> Path | None:
@@ -107,13 +125,26 @@ def _ini(config: pytest.Config, key: str) -> Any:
     try:
         return config.getini(key)
     except (TypeError, ValueError) as error:
-        raise TorchcrashError(str(error)) from None
+        raise TorchcrashError(without_credentials(str(error))) from None
 
 
-def _labelled(pythons: list[str]) -> dict[str, str]:
+def _torches(config: pytest.Config, ini_folder: Path) -> tuple[dict[str, str], str | None]:
+    """The versions to build by label, and their index."""
+    versions, index = _ini(config, "torchcrash_torch"), _ini(config, "torchcrash_index")
+    if config.getoption("torchcrash_torch") or config.getoption("torchcrash_python"):
+        versions = config.getoption("torchcrash_torch") or []
+    torches = {f"torch-{request.version(str(v)) or request.LATEST}": str(v) for v in versions}
+    if given := config.getoption("torchcrash_index"):
+        if not torches:
+            raise TorchcrashError("--torchcrash-index needs a --torchcrash-torch=VERSION to build.")
+        return torches, sources.locate(given, config.invocation_params.dir)
+    return torches, sources.locate(str(index), ini_folder) if index and torches else None
+
+
+def _labelled(pythons: list[str], taken: dict[str, str]) -> dict[str, str]:
     """Each is named after its environment's folder."""
     labelled: dict[str, str] = {}
-    seen = Counter([DEFAULT_TARGET])
+    seen = Counter([DEFAULT_TARGET, *taken])
     for python in dict.fromkeys(pythons):
         name = Path(python).parent.parent.name.lstrip(".") or Path(python).name
         seen[name] += 1

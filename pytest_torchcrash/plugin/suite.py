@@ -16,8 +16,9 @@ from pytest_torchcrash.plugin import options as option_reader
 from pytest_torchcrash.plugin.collection import Collection
 from pytest_torchcrash.plugin.item import SETTING, ScriptItem, Setting
 from pytest_torchcrash.plugin.options import Options, shown
+from pytest_torchcrash.plugin.targets import Targets
 from pytest_torchcrash.report import comparison, summary, text
-from pytest_torchcrash.study import bench, changes, enrich, results
+from pytest_torchcrash.study import changes, enrich, results
 from pytest_torchcrash.study.bench import Bench
 from pytest_torchcrash.study.results import Result, Results
 
@@ -65,6 +66,7 @@ class Suite:
     def pytest_sessionstart(self) -> None:
         config, options = self._config, self._options
         config.pluginmanager.register(Collection(config, options), "torchcrash-collection")
+        config.pluginmanager.register(targets := Targets(config, options), "torchcrash-targets")
         if self._is_worker:
             sent = getattr(config, "workerinput")  # noqa: B009
             self._benches = msgspec.json.decode(sent[_BENCHES], type=dict[str, Bench])
@@ -75,8 +77,7 @@ class Suite:
                 if options.baseline:
                     self._baseline = _baseline(options.baseline, options.pythons)
                 files.writable_folder(options.out)
-                for label, python in options.pythons.items():
-                    self._benches[label] = bench.prepare(python, options.cuda)
+                self._benches = targets.prepare()
         config.stash[SETTING] = Setting(options, self._benches, self._baseline)
 
     @pytest.hookimpl(optionalhook=True)

@@ -1,0 +1,132 @@
+"""Getting the targets ready, which for `--torchcrash-torch` means building them."""
+
+import contextlib
+import fnmatch
+import os
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+from msgspec.structs import replace
+
+from pytest_torchcrash.catalog import modes, scripts
+from pytest_torchcrash.catalog.scripts import Script
+from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.plugin.item import ScriptItem
+from pytest_torchcrash.plugin.options import Options
+from pytest_torchcrash.report import progress, text
+from pytest_torchcrash.study import bench
+from pytest_torchcrash.study.bench import Bench
+from pytest_torchcrash.study.environments import request, sources
+from pytest_torchcrash.study.environments.builder import Builder, Progress
+from pytest_torchcrash.study.environments.index import Index
+from pytest_torchcrash.study.environments.request import Request
+
+_REFUSALS = "torchcrash_refusals"
+
+
+class Targets:
+    def __init__(self, config: pytest.Config, options: Options) -> None:
+        self._config, self._options = config, options
+        # By label and script, why its dependencies could not be installed.
+        self._refusals: dict[str, dict[str, str]] = getattr(config, "workerinput", {}).get(
+            _REFUSALS, {}
+        )
+
+    def prepare(self) -> dict[str, Bench]:
+        """For the controller, which sends them to its workers."""
+        options = self._options
+        # These first: a mistake in one should not wait for a download.
+        benches = {
+            label: bench.prepare(python, options.cuda)
+            for label, python in options.pythons.items()
+            if label not in options.torches
+        }
+        if options.torches:
+            with progress.status("Asking the index") as doing:
+                for label, python in self._build(Progress(self._note, doing)):
+                    doing(f"{label}: importing torch")
+                    benches[label] = bench.prepare(str(python), options.cuda)
+        return {label: benches[label] for label in options.pythons}
+
+    def _build(self, told: Progress) -> Iterator[tuple[str, Path]]:
+        config, options = self._config, self._options
+        holds = contextlib.ExitStack()
+        config.add_cleanup(holds.close)
+        index = Index(sources.read(config.invocation_params.dir, options.index), "torch")
+        builder = Builder(index, told, holds)
+        found = list(self._scripts())
+        groups = {os.path.realpath(each.path): request.group(each, "torch") for each in found}
+        wanted: dict[str, Any] = {"groups": (*groups.values(),)}
+        wanted["python_wishes"] = request.wishes(found)
+        requests = {}
+        for label, written in options.torches.items():
+            version = request.version(written)
+            if not (version and builder.cached(Request("torch", version, **wanted))):
+                version = index.release(version)
+            requests[label] = Request("torch", version, **wanted)
+        for label, each in requests.items():
+            environment, refused = builder.provide(each)
+            self._refusals[label] = {
+                path: refused[group] for path, group in groups.items() if group in refused
+            }
+            yield label, environment.python
+
+    def _note(self, line: str) -> None:
+        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
+            reporter.write_line(text.one_line(line))
+            reporter.flush()
+
+    def _scripts(self) -> Iterator[Script]:
+        """Those that may run. Under xdist only the workers collect, and they start later."""
+        config = self._config
+        paths: list[Path] = []
+        if config.args_source is not pytest.Config.ArgsSource.ARGS:
+            paths += modes.scripts_under(modes.bundled_folder())
+        for argument in config.args:
+            start = Path(os.path.abspath(config.invocation_params.dir / argument.split("::")[0]))
+            paths += filter(scripts.is_script, self._files(start, set()))
+        for path in paths:
+            with contextlib.suppress(TorchcrashError):  # the script's own test reports it
+                yield scripts.load(path)
+
+    def _files(self, path: Path, seen: set[str]) -> Iterator[Path]:
+        if not os.path.isdir(path):
+            yield path
+        elif (real := os.path.realpath(path)) not in seen:
+            seen.add(real)
+            with contextlib.suppress(OSError):
+                for child in sorted(path.iterdir()):
+                    if not self._is_ignored(child):
+                        yield from self._files(child, seen)
+
+    def _is_ignored(self, path: Path) -> bool:
+        config, here = self._config, self._config.invocation_params.dir
+        named = (os.path.abspath(here / each) for each in config.getoption("ignore") or ())
+        globs = (os.path.abspath(here / each) for each in config.getoption("ignore_glob") or ())
+        if str(path) in named or any(fnmatch.fnmatch(str(path), each) for each in globs):
+            return True
+        return os.path.isdir(path) and (
+            path == self._options.out
+            or any(path.match(each) for each in config.getini("norecursedirs"))
+            or any(os.path.exists(path / mark) for mark in ("pyvenv.cfg", "conda-meta"))
+        )
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[_REFUSALS] = self._refusals
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        """A script is skipped for what its target lacks. Say why the target lacks it."""
+        try:
+            return (yield)
+        except pytest.skip.Exception:
+            if not (isinstance(item, ScriptItem) and item.result):
+                raise
+            path = os.path.realpath(item.reportinfo()[0])
+            if not (why := self._refusals.get(item.result.target, {}).get(path)):
+                raise
+            item.result = replace(item.result, reason=f"{item.result.reason}. uv said: {why}")
+        pytest.skip(text.inert(item.result.reason or ""))

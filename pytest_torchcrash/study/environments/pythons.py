@@ -1,0 +1,68 @@
+"""Which Python an environment gets."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.specifiers import SpecifierSet
+
+from pytest_torchcrash.study.environments.uv import Uv
+
+_OLDEST, _NEWEST = 8, max(14, sys.version_info.minor)
+SUPPORTED = tuple(f"3.{minor}" for minor in range(_OLDEST, _NEWEST + 1))
+RUNNING = f"3.{sys.version_info.minor}"
+
+
+class Python(NamedTuple):
+    """`version` is like "3.11". `request` is a path, or that version for uv to download."""
+
+    version: str
+    request: str
+
+
+def ranked(wishes: Iterable[str]) -> list[str]:
+    """Versions by how many `requires-python` ranges they miss, and then by nearness.
+
+    Near the running one, so that an environment differs from the user's in little but torch.
+    """
+    ranges = [SpecifierSet(each) for each in wishes]
+
+    def rank(version: str) -> tuple[int, int, int]:
+        missed = sum(not any(each.filter((f"{version}.0", f"{version}.99"))) for each in ranges)
+        minor = int(version.partition(".")[2])
+        return missed, abs(minor - sys.version_info.minor), minor
+
+    return sorted(SUPPORTED, key=rank)
+
+
+def candidates(uv: Uv, wishes: Iterable[str], fits: Callable[[str], bool]) -> Iterator[Python]:
+    """Those that fit, the best first, and all that are installed before any download."""
+    if named := os.environ.get("UV_PYTHON"):
+        found = uv.run("python", "find", "--no-project", "--show-version", named).strip()
+        if fits(version := ".".join(found.split(".")[:2])):
+            yield Python(version, named)
+        return
+    order = ranked(wishes)
+    if order[0] == RUNNING and fits(order.pop(0)):
+        yield Python(RUNNING, sys.executable)
+    installed = _installed(uv)
+    for version in sorted(order, key=lambda version: version not in installed):
+        if fits(version):
+            yield Python(version, installed.get(version, version))
+
+
+def _installed(uv: Uv) -> dict[str, str]:
+    found = {}
+    # uv sees only pyenv's shims, which refuse every version but the selected one.
+    pyenv = Path(os.environ.get("PYENV_ROOT") or os.path.expanduser("~/.pyenv"), "versions")
+    for version in SUPPORTED:
+        for path in sorted(pyenv.glob(f"{version}.*[0-9]/bin/python")):
+            found[version] = str(path)
+    listed = json.loads(uv.run("python", "list", "--only-installed", "--output-format=json"))
+    for each in reversed(listed):  # the newest patch release is listed first
+        if (each["implementation"], each["variant"]) == ("cpython", "default"):
+            found["{major}.{minor}".format(**each["version_parts"])] = each["path"]
+    return found | {RUNNING: sys.executable}

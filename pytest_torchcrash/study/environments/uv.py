@@ -1,0 +1,101 @@
+"""Running uv, and telling its failures apart. Nothing else of ours talks to an index."""
+
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from pytest_torchcrash.errors import TorchcrashError, reason
+
+# These describe the user's own environment, and would bend the one that we were asked for.
+_NOT_OURS = ("UV_CONSTRAINT", "UV_OVERRIDE", "UV_REQUIRE_HASHES", "UV_SYSTEM_PYTHON", "UV_PYTHON")
+_USER = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s`)]*")
+_FULL = re.compile("No space left on device|Disk quota exceeded|Quota exceeded")
+_UNREACHABLE = re.compile("Failed to fetch|error sending request|HTTP status|network timeout")
+_REFUSED = re.compile("No solution found|Failed to (download and )?build")
+_MARGIN = re.compile(r"^[\s×╰├│─▶]*((error|cause|Caused by):)?\s*")
+_MAX_WORDS = 700
+
+
+class Uninstallable(TorchcrashError):
+    """The index answered, and what was asked for cannot be had. Other requests may well work."""
+
+
+def without_credentials(text: str) -> str:
+    return _QUERY.sub(r"\1", _USER.sub("", text))
+
+
+@dataclass(frozen=True)
+class Uv:
+    """uv as it is set up in `folder`, with `variables` added to our own."""
+
+    folder: Path
+    # Index URLs travel here, because any user of the machine can read a command's arguments.
+    variables: Mapping[str, str] = field(repr=False)
+
+    def run(self, *arguments: str | Path, listener: Callable[[str], None] | None = None) -> str:
+        """uv's output. `listener` gets each line that it says about its progress."""
+        inherited = {name: value for name, value in os.environ.items() if name not in _NOT_OURS}
+        said = []
+        try:
+            with (
+                tempfile.TemporaryFile() as output,
+                subprocess.Popen(
+                    [find_uv_bin(), "--color=never", *arguments],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=subprocess.PIPE,
+                    cwd=self.folder,
+                    env={**inherited, **self.variables, "UV_NO_WRAP": "1"},
+                    encoding="utf-8",
+                    errors="replace",
+                ) as process,
+            ):
+                try:
+                    for line in process.stderr or ():
+                        said.append(without_credentials(line))
+                        if listener and line.strip():
+                            listener(said[-1].strip())
+                except BaseException:
+                    process.kill()
+                    raise
+                if process.wait():
+                    raise _failure(said, process.returncode)
+                output.seek(0)
+                return os.fsdecode(output.read())
+        except OSError as error:
+            raise TorchcrashError(f"Cannot run uv: {reason(error)}.") from None
+
+
+def _failure(said: list[str], status: int) -> TorchcrashError:
+    start = next((n for n, line in enumerate(said) if line.lstrip().startswith(("error", "×"))), 0)
+    lines = [line for each in said[start:] if (line := _MARGIN.sub("", each).strip())]
+    text = " ".join(lines)
+    if _FULL.search(text):
+        return TorchcrashError(
+            "The disk is full. `torchcrash envs` shows the cached environments, and `uv cache"
+            f" clean` empties uv's cache. uv said: {_brief(lines)}"
+        )
+    refused = _REFUSED.match(text)
+    # A build's own output may say anything, such as that it could not fetch something.
+    if _UNREACHABLE.search(text.partition("The build backend returned")[0]):
+        return TorchcrashError(
+            "Cannot reach the package index. Check its URL and the network."
+            f" uv said: {_brief(lines)}"
+        )
+    if refused:
+        return Uninstallable(_brief(lines[1:] if text.startswith("No solution") else lines))
+    return TorchcrashError(f"uv failed: {_brief(lines) or f'status {status}'}")
+
+
+def _brief(lines: list[str]) -> str:
+    """One line, with the middle of a long account left out."""
+    text = " ".join(line if line[-1] in ".:," else f"{line};" for line in lines).rstrip(";")
+    half = _MAX_WORDS // 2
+    return text if len(text) <= _MAX_WORDS else f"{text[:half]} … {text[-half:]}"

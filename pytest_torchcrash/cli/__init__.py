@@ -7,7 +7,9 @@ from typing import Any
 import click
 
 from pytest_torchcrash import __version__
+from pytest_torchcrash.cli.bisect import bisect
 from pytest_torchcrash.cli.compare import compare
+from pytest_torchcrash.cli.envs import envs
 from pytest_torchcrash.cli.explain import explain
 from pytest_torchcrash.cli.modes import modes
 from pytest_torchcrash.cli.run import run
@@ -34,5 +36,5 @@ def main() -> None:
     """Find out which process of a PyTorch job died first, of what, and where."""
 
 
-for _command in (run, explain, compare, modes):
+for _command in (run, explain, compare, bisect, envs, modes):
     main.add_command(_command)

@@ -1,9 +1,11 @@
 """From a request to an environment: out of the cache, or else built."""
 
 import contextlib
+import functools
+import itertools
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import NamedTuple
 
@@ -94,14 +96,18 @@ class Builder:
             raise TorchcrashError(f"uv's settings override the version of {request.package}.")
         return python, fit
 
-    def install(self, request: Request, folder: Path, python: str, fit: Fit) -> Manifest:
-        size, uv = disk.needed(fit.plan), self._index.source.uv
+    def install(
+        self, request: Request, folder: Path, python: str, fit: Fit, at_hand: Container[str] = ()
+    ) -> Manifest:
+        """`at_hand` names the packages that uv's cache is known to have."""
+        uv = self._index.source.uv
+        size = disk.needed({name: each for name, each in fit.plan.items() if name not in at_hand})
         disk.require(
             size, (folder.parent, uv.folder / uv.run("cache", "dir").strip()), request.label
         )
         count = f"{len(fit.plan)} package{'s' * (len(fit.plan) > 1)}"
         self._progress.note(
-            f"Building {request.label}: Python {python}, {count}, about {disk.amount(size)}"
+            f"Building {request.label}: Python {python}, {count}, up to {disk.amount(size)}"
         )
         self._index.install(
             fit.requirements,
@@ -119,28 +125,26 @@ class Builder:
         )
 
     def _make_empty(self, request: Request, venv: Path) -> str:
-        uv = self._index.source.uv
-        python = next(self._pythons(request), None)
-        if python is None:
-            which = f"Python {pythons.SUPPORTED[0]} to {pythons.SUPPORTED[-1]}"
-            which = "the Python that UV_PYTHON names" if os.environ.get("UV_PYTHON") else which
-            raise Uninstallable(f"{request.label} has no wheel for this machine and {which}.")
-        try:
-            uv.run("venv", "--no-project", f"--python={python.request}", venv)
-        except TorchcrashError:
-            if python.request != python.version:
-                raise
+        uv, wishes = self._index.source.uv, request.python_wishes
+        has_wheel = functools.partial(self._index.has_wheel, request.version)
+        choices = pythons.candidates(uv, wishes, has_wheel)
+        if request.package != "torch":  # whose source takes hours to build
+            choices = itertools.chain(choices, pythons.candidates(uv, wishes, lambda _: True))
+        missing = None
+        for python in choices:
+            if python.is_installed or not missing:  # one failed download stands for all
+                try:
+                    uv.run("venv", "--no-project", f"--python={python.request}", venv)
+                    return python.version
+                except TorchcrashError:
+                    if python.is_installed:
+                        raise
+                    missing = python.version
+        if missing:
             raise Uninstallable(
                 f"{request.label} has no wheel for any Python that is installed, and uv could not"
-                f" download one. Install Python {python.version}, as with"
-                f" `uv python install {python.version}`."
-            ) from None
-        return python.version
-
-    def _pythons(self, request: Request) -> Iterator[pythons.Python]:
-        uv, wishes = self._index.source.uv, request.python_wishes
-        yield from pythons.candidates(
-            uv, wishes, lambda python: self._index.has_wheel(request.version, python)
-        )
-        if request.package != "torch":  # which takes hours to build
-            yield from pythons.candidates(uv, wishes, lambda python: True)
+                f" download one. Install Python {missing}, as with `uv python install {missing}`."
+            )
+        which = f"Python {pythons.SUPPORTED[0]} to {pythons.SUPPORTED[-1]}"
+        which = "the Python that UV_PYTHON names" if os.environ.get("UV_PYTHON") else which
+        raise Uninstallable(f"{request.label} has no wheel for this machine and {which}.")

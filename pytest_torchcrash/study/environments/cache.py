@@ -53,9 +53,13 @@ def root() -> Path:
     return platformdirs.user_cache_path("pytest-torchcrash") / "environments"
 
 
+def folders() -> list[Path]:
+    return sorted(path for path in root().glob("[!.]*-" + "[0-9a-f]" * 6) if path.is_dir())
+
+
 def environments() -> list[Environment]:
     """Those that are whole, and whose Python is still there."""
-    return [found for folder in _folders() if (found := _read(folder))]
+    return [found for folder in folders() if (found := _read(folder))]
 
 
 def hold(environment: Environment) -> BinaryIO | None:
@@ -101,13 +105,6 @@ def remove(folder: Path) -> bool:
     return True
 
 
-def sweep() -> None:
-    """Remove what interrupted builds have left."""
-    if root().is_dir():
-        with turn("folders"):
-            _sweep()
-
-
 @contextlib.contextmanager
 def turn(name: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Wait until no other process is in a block of this name."""
@@ -128,14 +125,10 @@ def turn(name: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None
 
 
 def _sweep() -> None:
-    for folder in _folders():
+    for folder in folders():
         # Not one whose Python is missing: a container that shares this cache may have it.
         if not os.path.exists(folder / _MANIFEST):
             remove(folder)
-
-
-def _folders() -> list[Path]:
-    return sorted(path for path in root().glob("[!.]*-" + "[0-9a-f]" * 6) if path.is_dir())
 
 
 def _read(folder: Path) -> Environment | None:

@@ -1,6 +1,7 @@
 """How much room an environment needs, takes, and gives back."""
 
 import contextlib
+import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -9,14 +10,14 @@ from pathlib import Path
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.study.environments.index import Plan
 
-_UNPACKED = 2.5  # times the wheels' size
+_UNPACKED = 2.2  # times the wheels' size
 # Downloads that are taken for granted where an index gives no sizes.
 _GUESSES = {"torch": 800e6, "nvidia-": 150e6, "triton": 200e6}
 _CPU_TORCH, _ANY_OTHER = 200e6, 1e6
 
 
 def amount(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{math.ceil(size / 1e6)} MB"
 
 
 def needed(plan: Plan) -> int:

@@ -1,9 +1,10 @@
 """Which Python an environment gets."""
 
+import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,36 +23,39 @@ class Python(NamedTuple):
     version: str
     request: str
 
+    @property
+    def is_installed(self) -> bool:
+        return self.request != self.version
 
-def ranked(wishes: Iterable[str]) -> list[str]:
-    """Versions by how many `requires-python` ranges they miss, and then by nearness.
+
+def ranked(wishes: Iterable[str], installed: Container[str]) -> list[str]:
+    """By how many `requires-python` ranges a version misses, then installed ones, then near ones.
 
     Near the running one, so that an environment differs from the user's in little but torch.
     """
     ranges = [SpecifierSet(each) for each in wishes]
 
-    def rank(version: str) -> tuple[int, int, int]:
+    def rank(version: str) -> tuple[int, bool, int, int]:
         missed = sum(not any(each.filter((f"{version}.0", f"{version}.99"))) for each in ranges)
         minor = int(version.partition(".")[2])
-        return missed, abs(minor - sys.version_info.minor), minor
+        return missed, version not in installed, abs(minor - sys.version_info.minor), minor
 
     return sorted(SUPPORTED, key=rank)
 
 
-def candidates(uv: Uv, wishes: Iterable[str], fits: Callable[[str], bool]) -> Iterator[Python]:
-    """Those that fit, the best first, and all that are installed before any download."""
+def candidates(uv: Uv, wishes: Sequence[str], fits: Callable[[str], bool]) -> Iterator[Python]:
+    """Those that fit, the best first."""
     if named := os.environ.get("UV_PYTHON"):
         found = uv.run("python", "find", "--no-project", "--show-version", named).strip()
         if fits(version := ".".join(found.split(".")[:2])):
-            yield Python(version, named)
+            yield Python(version, uv.run("python", "find", "--no-project", named).strip())
         return
-    order = ranked(wishes)
-    if order[0] == RUNNING and fits(order.pop(0)):
-        yield Python(RUNNING, sys.executable)
-    installed = _installed(uv)
-    for version in sorted(order, key=lambda version: version not in installed):
-        if fits(version):
-            yield Python(version, installed.get(version, version))
+    fits = functools.cache(fits)
+    # Looking for interpreters is slow, and mostly needless.
+    suffices = ranked(wishes, SUPPORTED)[0] == RUNNING and fits(RUNNING)
+    installed = {RUNNING: sys.executable} if suffices else _installed(uv)
+    for version in filter(fits, ranked(wishes, installed)):
+        yield Python(version, installed.get(version, version))
 
 
 def _installed(uv: Uv) -> dict[str, str]:

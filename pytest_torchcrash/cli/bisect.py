@@ -1,0 +1,83 @@
+"""`torchcrash bisect`"""
+
+import sys
+from pathlib import Path
+
+import click
+
+from pytest_torchcrash.capture import isolated
+from pytest_torchcrash.cli.speech import say
+from pytest_torchcrash.report import bisection, progress
+from pytest_torchcrash.study.bisect import runner, subject
+from pytest_torchcrash.study.environments import request, sources
+from pytest_torchcrash.study.environments.builder import Progress
+from pytest_torchcrash.study.environments.index import Index
+
+_NO_CHANGE, _INTERRUPTED = 1, 130
+_PATH = click.Path(path_type=Path, readable=False)
+
+
+@click.command()
+@click.option("--old", required=True, metavar="V", help="The earlier release.")
+@click.option("--new", required=True, metavar="V", help="The later release, or 'latest'.")
+@click.option("--package", default="torch", show_default=True, metavar="NAME", help="What to vary.")
+@click.option("--index", metavar="URL", help="The index or folder to take that package from.")
+@click.option(
+    "--repeat",
+    type=click.IntRange(min=1),
+    default=1,
+    metavar="N",
+    help="A release counts as passing only after N runs. For crashes that come and go.",
+)
+@click.option("--cuda", type=click.Choice(["simulate"]), help="Run a GPU script on simulated CUDA.")
+@click.option(
+    "--out",
+    type=_PATH,
+    default="torchcrash-results",
+    show_default=True,
+    metavar="DIR",
+    help="The records, and what is needed to resume, go into a folder in here.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one object with the steps.")
+@click.argument("script", type=_PATH)
+def bisect(
+    old: str,
+    new: str,
+    package: str,
+    index: str | None,
+    repeat: int,
+    cuda: str | None,
+    out: Path,
+    as_json: bool,
+    script: Path,
+) -> None:
+    """Find the release at which SCRIPT's result changes, for better or worse.
+
+    The same command resumes an interrupted bisect. Exits 1 if both ends give the same result.
+    """
+    isolated.require_linux()
+    name, here = subject.package_name(package), Path.cwd()
+    first, last = request.version(old), request.version(new)
+    loaded = subject.load(script, name)
+    source = sources.read(here, None if index is None else sources.locate(index, here))
+    question = runner.Question(
+        loaded, Index(source, name), "simulate" if cuda else "auto", repeat, out
+    )
+    try:
+        with progress.status("Asking the index") as doing:
+            found = runner.run(
+                question,
+                first,
+                last,
+                Progress(say, doing),
+                lambda step, recalled: say(bisection.step_line(name, step, recalled)),
+            )
+    except KeyboardInterrupt:
+        say("\nInterrupted. The same command resumes from here.")
+        sys.exit(_INTERRUPTED)
+    say("")
+    click.echo(bisection.as_json(found) if as_json else bisection.render(found, question.folder))
+    if found.boundary is None:
+        if name not in (needs := subject.names(loaded)) and needs:
+            say(f"\nThe script depends on {', '.join(sorted(needs))}. Is {name} the right name?")
+        sys.exit(_NO_CHANGE)

@@ -1,0 +1,52 @@
+"""`torchcrash envs`"""
+
+from pathlib import Path
+
+import click
+
+from pytest_torchcrash.errors import TorchcrashError, suggestion
+from pytest_torchcrash.report import environments, text
+from pytest_torchcrash.study.environments import cache, disk
+
+_ALL = "all"
+
+
+@click.command()
+@click.option(
+    "--remove",
+    "names",
+    multiple=True,
+    metavar="NAME",
+    help="Remove one environment, those of one release (torch-2.6.0), or 'all'. May be repeated.",
+)
+def envs(names: tuple[str, ...]) -> None:
+    """List or remove the environments that --torchcrash-torch has built."""
+    if not names:
+        click.echo(environments.listing(cache.environments(), cache.root()))
+        return
+    busy, linked = [], 0
+    for folder in dict.fromkeys([each for name in names for each in _named(name)]):
+        size, alone = disk.used(folder), disk.used_alone(folder)
+        if cache.remove(folder):
+            click.echo(text.inert(f"Removed {folder.name}"))
+            linked += size - alone
+        else:
+            busy.append(folder.name)
+    if linked:
+        click.echo(
+            f"{disk.amount(linked)} of that is shared with uv's cache, and stays on the disk until"
+            " you run `uv cache clean`."
+        )
+    if busy:
+        raise TorchcrashError(f"Not removed, because a run is using it: {', '.join(busy)}.")
+
+
+def _named(name: str) -> list[Path]:
+    """Also those that are broken or unfinished, and so are not listed."""
+    spellings = {each: (each.name, each.name.rpartition("-")[0], _ALL) for each in cache.folders()}
+    found = [folder for folder, known in spellings.items() if name in known]
+    if not found and name != _ALL:
+        known = {each for three in spellings.values() for each in three}
+        hint = suggestion(name, known) if known else "The cache is empty."
+        raise TorchcrashError(f'There is no environment "{name}". {hint}')
+    return found

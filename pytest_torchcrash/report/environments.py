@@ -1,0 +1,22 @@
+"""The cached environments as plain text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_torchcrash.report import text
+from pytest_torchcrash.study.environments import disk
+from pytest_torchcrash.study.environments.cache import Environment
+
+
+def listing(environments: Sequence[Environment], root: Path) -> str:
+    if not environments:
+        return text.inert(f"There are no environments in {root}")
+    rows: list[Sequence[str]] = [("Name", "Python", "torch", "NumPy", "Lightning", "Size")]
+    for each in environments:
+        has = each.manifest.packages
+        lightning = has.get("pytorch-lightning") or has.get("lightning")
+        versions = (each.manifest.python, has.get("torch"), has.get("numpy"), lightning)
+        cells = [each.folder.name, *(one or "-" for one in versions)]
+        cells.append(disk.amount(disk.used(each.folder)))
+        rows.append(tuple(map(text.one_line, cells)))
+    return "\n".join([*text.table(rows), "", text.inert(f"They are in {root}")])

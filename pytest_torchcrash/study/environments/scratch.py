@@ -1,0 +1,41 @@
+"""Environments for a moment: one at a time, so that any number take the room of one."""
+
+import contextlib
+import dataclasses
+import shutil
+
+from pytest_torchcrash.study.environments import cache
+from pytest_torchcrash.study.environments.builder import Builder, Progress
+from pytest_torchcrash.study.environments.cache import Environment
+from pytest_torchcrash.study.environments.index import Index, Plan
+from pytest_torchcrash.study.environments.request import Request
+from pytest_torchcrash.study.environments.uv import Uv
+
+
+class Scratch:
+    """Everything is removed when `holds` is closed, or by the next build if we are killed."""
+
+    def __init__(self, index: Index, progress: Progress, holds: contextlib.ExitStack) -> None:
+        self._folder, held = cache.begin("scratch")
+        holds.enter_context(held)
+        holds.callback(shutil.rmtree, self._folder, ignore_errors=True)
+        # A cache of its own: uv's would keep every release, and is not ours to empty.
+        self._downloads = self._folder / "downloads"
+        source = index.source
+        variables = {**source.uv.variables, "UV_CACHE_DIR": str(self._downloads)}
+        self._uv = Uv(source.uv.folder, variables)
+        private = Index(dataclasses.replace(source, uv=self._uv), index.package)
+        self._builder = Builder(private, progress, holds)
+        self._kept: Plan = {}
+
+    def provide(self, request: Request) -> Environment:
+        """One from the cache, or a new one that lasts until the next call."""
+        if found := self._builder.cached(request):
+            return found
+        folder = self._folder / "current"
+        shutil.rmtree(folder, ignore_errors=True)
+        python, fit = self._builder.plan(request, folder)
+        if stale := [name for name, each in self._kept.items() if fit.plan.get(name) != each]:
+            self._uv.run("cache", "clean", f"--cache-dir={self._downloads}", *stale)
+        at_hand, self._kept = self._kept.keys() - stale, fit.plan
+        return Environment(folder, self._builder.install(request, folder, python, fit, at_hand))

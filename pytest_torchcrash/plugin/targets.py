@@ -2,7 +2,9 @@
 
 import contextlib
 import fnmatch
+import functools
 import os
+import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,11 @@ from pytest_torchcrash.study.environments.request import Request
 _REFUSALS = "torchcrash_refusals"
 
 
+def _note(line: str) -> None:
+    with contextlib.suppress(OSError):
+        print(text.one_line(line), file=sys.stderr, flush=True)  # where the spinner makes way
+
+
 class Targets:
     def __init__(self, config: pytest.Config, options: Options) -> None:
         self._config, self._options = config, options
@@ -45,7 +52,7 @@ class Targets:
         }
         if options.torches:
             with progress.status("Asking the index") as doing:
-                for label, python in self._build(Progress(self._note, doing)):
+                for label, python in self._build(Progress(_note, doing)):
                     doing(f"{label}: importing torch")
                     benches[label] = bench.prepare(str(python), options.cuda)
         return {label: benches[label] for label in options.pythons}
@@ -58,25 +65,22 @@ class Targets:
         builder = Builder(index, told, holds)
         found = list(self._scripts())
         groups = {os.path.realpath(each.path): request.group(each, "torch") for each in found}
-        wanted: dict[str, Any] = {"groups": (*groups.values(),)}
-        wanted["python_wishes"] = request.wishes(found)
+        around = functools.partial(
+            Request, "torch", groups=tuple(groups.values()), python_wishes=request.wishes(found)
+        )
+        # Every version is checked before the first download. A cached one needs no index.
         requests = {}
         for label, written in options.torches.items():
             version = request.version(written)
-            if not (version and builder.cached(Request("torch", version, **wanted))):
+            if not (version and builder.cached(around(version))):
                 version = index.release(version)
-            requests[label] = Request("torch", version, **wanted)
+            requests[label] = around(version)
         for label, each in requests.items():
             environment, refused = builder.provide(each)
             self._refusals[label] = {
                 path: refused[group] for path, group in groups.items() if group in refused
             }
             yield label, environment.python
-
-    def _note(self, line: str) -> None:
-        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
-            reporter.write_line(text.one_line(line))
-            reporter.flush()
 
     def _scripts(self) -> Iterator[Script]:
         """Those that may run. Under xdist only the workers collect, and they start later."""

@@ -93,11 +93,11 @@ class _Runner:
         # One Python for the whole range, where there is one: it could be what makes the change.
         choices = pythons.candidates(
             index.source.uv,
-            request.python_wishes,
+            request.python_ranges,
             lambda python: all(index.has_wheel(end, python) for end in ends),
         )
         common = next(choices, None)
-        if common and common.version != pythons.RUNNING:
+        if common and common.version != pythons.RUNNING:  # which is the first choice anyway
             wishes = (*request.python_wishes, f"=={common.version}.*")
             request = dataclasses.replace(request, python_wishes=wishes)
         self._request = request

@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import itertools
 import os
 import shutil
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +14,8 @@ from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.study.environments import cache, disk, fitting, pythons
 from pytest_torchcrash.study.environments.cache import Environment, Manifest
 from pytest_torchcrash.study.environments.fitting import Fit, Group
-from pytest_torchcrash.study.environments.index import Index, Plan
+from pytest_torchcrash.study.environments.index import Index
+from pytest_torchcrash.study.environments.pythons import Python
 from pytest_torchcrash.study.environments.request import Request
 from pytest_torchcrash.study.environments.uv import Uninstallable, without_credentials
 
@@ -79,22 +79,20 @@ class Builder:
                     shutil.rmtree(folder, ignore_errors=True)
 
     def plan(self, request: Request, folder: Path) -> tuple[str, Fit]:
-        """Make an empty environment in `folder`, and choose its packages."""
+        """Make an empty environment in `folder` on the best Python, and choose its packages."""
         self._progress.doing(f"{request.label}: choosing a Python and packages")
-        python = self._make_empty(request, cache.interpreter(folder).parent.parent)
-
-        def attempt(requirements: Group) -> Plan:
-            return fitting.resolve(self._index, requirements, cache.interpreter(folder))
-
-        try:
-            groups = [*request.groups, *request.companions]
-            fit = fitting.as_many_as_fit(request.core, groups, attempt)
-        except Uninstallable as refusal:
-            raise Uninstallable(f"{request.label} cannot be installed: {refusal}") from None
-        chosen = fit.plan.get(request.package)
-        if not chosen or not SpecifierSet(f"=={request.version}").contains(chosen.version or "0"):
-            raise TorchcrashError(f"uv's settings override the version of {request.package}.")
-        return python, fit
+        refusal = None
+        for python in self._pythons(request):
+            # A download is worth it only for a first choice.
+            if python.is_installed or not refusal:
+                try:
+                    return python.version, self._fit(request, folder, python)
+                except Uninstallable as error:
+                    refusal = refusal or str(error)
+        which = f"Python {pythons.SUPPORTED[0]} to {pythons.SUPPORTED[-1]}"
+        which = "the Python that UV_PYTHON names" if os.environ.get("UV_PYTHON") else which
+        refusal = refusal or f"It has no wheel for this machine and {which}."
+        raise Uninstallable(f"{request.label} cannot be installed. {refusal}")
 
     def install(
         self, request: Request, folder: Path, python: str, fit: Fit, at_hand: Container[str] = ()
@@ -107,7 +105,7 @@ class Builder:
         )
         count = f"{len(fit.plan)} package{'s' * (len(fit.plan) > 1)}"
         self._progress.note(
-            f"Building {request.label}: Python {python}, {count}, up to {disk.amount(size)}"
+            f"Building {request.label}: Python {python}, {count}, about {disk.amount(size)}"
         )
         self._index.install(
             fit.requirements,
@@ -124,27 +122,31 @@ class Builder:
             packages={name: each.version or "" for name, each in fit.plan.items()},
         )
 
-    def _make_empty(self, request: Request, venv: Path) -> str:
-        uv, wishes = self._index.source.uv, request.python_wishes
-        has_wheel = functools.partial(self._index.has_wheel, request.version)
-        choices = pythons.candidates(uv, wishes, has_wheel)
+    def _pythons(self, request: Request) -> Iterator[Python]:
+        uv, wishes = self._index.source.uv, request.python_ranges
+        has_wheel = functools.cache(functools.partial(self._index.has_wheel, request.version))
+        yield from pythons.candidates(uv, wishes, has_wheel)
         if request.package != "torch":  # whose source takes hours to build
-            choices = itertools.chain(choices, pythons.candidates(uv, wishes, lambda _: True))
-        missing = None
-        for python in choices:
-            if python.is_installed or not missing:  # one failed download stands for all
-                try:
-                    uv.run("venv", "--no-project", f"--python={python.request}", venv)
-                    return python.version
-                except TorchcrashError:
-                    if python.is_installed:
-                        raise
-                    missing = python.version
-        if missing:
+            yield from pythons.candidates(uv, wishes, lambda python: not has_wheel(python))
+
+    def _fit(self, request: Request, folder: Path, python: Python) -> Fit:
+        interpreter = cache.interpreter(folder)
+        shutil.rmtree(venv := interpreter.parent.parent, ignore_errors=True)
+        try:
+            self._index.source.uv.run("venv", "--no-project", f"--python={python.request}", venv)
+        except TorchcrashError:
+            if python.is_installed:
+                raise
             raise Uninstallable(
-                f"{request.label} has no wheel for any Python that is installed, and uv could not"
-                f" download one. Install Python {missing}, as with `uv python install {missing}`."
-            )
-        which = f"Python {pythons.SUPPORTED[0]} to {pythons.SUPPORTED[-1]}"
-        which = "the Python that UV_PYTHON names" if os.environ.get("UV_PYTHON") else which
-        raise Uninstallable(f"{request.label} has no wheel for this machine and {which}.")
+                f"It needs a Python such as {python.version}, which is not installed and which uv"
+                f" could not download. Try `uv python install {python.version}`."
+            ) from None
+        fit = fitting.as_many_as_fit(
+            request.core,
+            [*request.groups, *request.companions],
+            lambda requirements: fitting.resolve(self._index, requirements, interpreter),
+        )
+        chosen = fit.plan.get(request.package)
+        if not chosen or not SpecifierSet(f"=={request.version}").contains(chosen.version or "0"):
+            raise TorchcrashError(f"uv's settings override the version of {request.package}.")
+        return fit

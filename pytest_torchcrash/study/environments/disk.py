@@ -10,7 +10,8 @@ from pathlib import Path
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.study.environments.index import Plan
 
-_UNPACKED = 2.2  # times the wheels' size
+# Times the wheels' size. CUDA's libraries hold kernels that are compressed already.
+_UNPACKED, _UNPACKED_CUDA = 4, 2
 # Downloads that are taken for granted where an index gives no sizes.
 _GUESSES = {"torch": 800e6, "nvidia-": 150e6, "triton": 200e6}
 _CPU_TORCH, _ANY_OTHER = 200e6, 1e6
@@ -23,7 +24,8 @@ def amount(size: float) -> str:
 def needed(plan: Plan) -> int:
     """The bytes that installing takes if uv's cache has none of it."""
     sizes = (each.size or _guess(name, each.version or "") for name, each in plan.items())
-    return int(sum(sizes) * _UNPACKED)
+    has_cuda = any(name.startswith("nvidia-") for name in plan)
+    return int(sum(sizes) * (_UNPACKED_CUDA if has_cuda else _UNPACKED))
 
 
 def require(size: int, folders: Iterable[Path], purpose: str) -> None:

@@ -10,11 +10,15 @@ from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 
+from pytest_torchcrash.catalog.expectations import satisfies
 from pytest_torchcrash.study.environments.uv import Uv
 
 _OLDEST, _NEWEST = 8, max(14, sys.version_info.minor)
 SUPPORTED = tuple(f"3.{minor}" for minor in range(_OLDEST, _NEWEST + 1))
 RUNNING = f"3.{sys.version_info.minor}"
+# torch has wheels for a new Python before all of it works there. On 3.11, 1.13 cannot import parts
+# of torch.distributed, and torch.compile is the last to follow.
+_PREVIEWS = (("<2.1", "<3.11"), ("<2.4", "<3.12"), ("<2.6", "<3.13"), ("<2.10", "<3.14"))
 
 
 class Python(NamedTuple):
@@ -26,6 +30,11 @@ class Python(NamedTuple):
     @property
     def is_installed(self) -> bool:
         return self.request != self.version
+
+
+def suiting_torch(version: str) -> tuple[str, ...]:
+    """The range of Pythons that a release supports in full, where its wheels reach further."""
+    return tuple(python for torch, python in _PREVIEWS if satisfies(version, torch))[:1]
 
 
 def ranked(wishes: Iterable[str], installed: Container[str]) -> list[str]:
@@ -52,10 +61,12 @@ def candidates(uv: Uv, wishes: Sequence[str], fits: Callable[[str], bool]) -> It
         return
     fits = functools.cache(fits)
     # Looking for interpreters is slow, and mostly needless.
-    suffices = ranked(wishes, SUPPORTED)[0] == RUNNING and fits(RUNNING)
-    installed = {RUNNING: sys.executable} if suffices else _installed(uv)
-    for version in filter(fits, ranked(wishes, installed)):
-        yield Python(version, installed.get(version, version))
+    if offered := ranked(wishes, SUPPORTED)[0] == RUNNING and fits(RUNNING):
+        yield Python(RUNNING, sys.executable)
+    installed = _installed(uv)
+    for version in ranked(wishes, installed):
+        if not (offered and version == RUNNING) and fits(version):
+            yield Python(version, installed.get(version, version))
 
 
 def _installed(uv: Uv) -> dict[str, str]:

@@ -9,6 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from pytest_torchcrash.catalog.scripts import Script
 from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.study.environments import pythons
 from pytest_torchcrash.study.environments.fitting import COMPANIONS, Group
 from pytest_torchcrash.study.environments.uv import without_credentials
 
@@ -60,6 +61,11 @@ class Request:
     @property
     def core(self) -> Group:
         return self.required | {f"{self.package}=={self.version}"}
+
+    @property
+    def python_ranges(self) -> tuple[str, ...]:
+        own = pythons.suiting_torch(str(self.version)) if self.package == "torch" else ()
+        return (*self.python_wishes, *own)
 
     @property
     def companions(self) -> list[Group]:

@@ -85,12 +85,12 @@ def _skipped_inside(bisection: Bisection, boundary: Ends) -> list[str]:
 def _other_changes(package: str, boundary: Ends) -> Iterator[str]:
     """Whatever else differs between the two environments may be the real cause."""
     old, new = boundary.old.packages, boundary.new.packages
-    names = sorted(
-        old.keys() | new.keys(), key=lambda name: (name not in ("python", "torch"), name)
-    )
-    for name in names:
-        if name != package and old.get(name) != new.get(name):
-            yield f"{name} {old.get(name, 'absent')} -> {new.get(name, 'absent')}"
+    first = ("python", "torch")
+    for name in sorted(old.keys() & new.keys(), key=lambda name: (name not in first, name)):
+        if name != package and old[name] != new[name]:
+            yield f"{name} {old[name]} -> {new[name]}"
+    for word, names in (("added", new.keys() - old.keys()), ("dropped", old.keys() - new.keys())):
+        yield from (f"{name} {word}" for name in sorted(names))
 
 
 def _doubt(bisection: Bisection) -> str | None:

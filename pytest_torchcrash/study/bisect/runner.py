@@ -153,14 +153,15 @@ class _Runner:
     def _bench(self, environment: Environment) -> Bench:
         """Raises Uninstallable if the script cannot run there."""
         python, cuda = str(environment.python), self._question.cuda
-        try:
-            if "torch" in environment.manifest.packages:
+        ready = None
+        if "torch" in environment.manifest.packages:
+            try:
                 ready = bench.prepare(python, cuda)
-            else:
-                ready = Bench(python, cuda, targets.ask(python, {}, False).target, None, 0.0)
-        except TorchcrashError as error:
-            words = str(error).replace(python, "its Python").partition(" Install torch there")[0]
-            raise Uninstallable(words.partition(" To see where")[0]) from None
+            except TorchcrashError as error:
+                # Else torch cannot be imported, and that may be the very failure that is sought.
+                if cuda == "simulate":
+                    raise Uninstallable(str(error)) from None
+        ready = ready or Bench(python, cuda, targets.ask(python, {}, False).target, None, 0.0)
         if obstacle := bench.obstacle(self._question.script, ready):
             raise Uninstallable(f"the script {obstacle.reason}.")
         return ready

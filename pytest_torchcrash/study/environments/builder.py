@@ -68,12 +68,13 @@ class Builder:
             kept = False
             try:
                 python, fit = self.plan(request, folder)
+                refused = {each: why for each, why in fit.refused.items() if each in request.groups}
                 # What was refused is asked for again at each run, and mostly refused again.
                 if found := self.cached(request, fit.requirements):
-                    return Provided(found, fit.refused)
+                    return Provided(found, refused)
                 built = cache.commit(folder, self.install(request, folder, python, fit))
                 kept = True
-                return Provided(built, fit.refused)
+                return Provided(built, refused)
             finally:
                 if not kept:
                     shutil.rmtree(folder, ignore_errors=True)

@@ -18,6 +18,7 @@ from pytest_torchcrash.study.environments.sources import Source
 from pytest_torchcrash.study.environments.uv import Uninstallable
 
 _LOCK_LIMIT_MIB = 64
+_PROJECT = "torchcrash-run"
 
 
 class Package(NamedTuple):
@@ -94,7 +95,11 @@ class Index:
         try:
             newest = max(self.newest())
         except Uninstallable as refusal:
-            raise Uninstallable(f"{where} offers no {self.package}. uv said: {refusal}") from None
+            # uv keeps a refused login to itself when a package is tied to one index.
+            hint = "Check the name, the index's URL and its credentials."
+            raise Uninstallable(
+                f"{where} offers no {self.package}. {hint} uv said: {refusal}"
+            ) from None
         if version is None:
             return Version(newest.public)
         near = []
@@ -135,7 +140,7 @@ class Index:
     ) -> Iterator[tuple[Path, list[str]]]:
         """A project, and options. Only a project can tie one package to one index."""
         listed = json.dumps(sorted(requirements), ensure_ascii=False)
-        lines = ["[project]", 'name = "this-run"', 'version = "0"', f"dependencies = {listed}"]
+        lines = ["[project]", f'name = "{_PROJECT}"', 'version = "0"', f"dependencies = {listed}"]
         if index := self.source.index:
             layout = "flat" if sources.is_flat(index) else "simple"
             lines += ["[tool.uv.sources]", f'"{self.package}" = {{ index = "torchcrash" }}']
@@ -152,4 +157,7 @@ class Index:
                 files.write_atomically(project.with_name("limits.txt"), text.encode())
                 # As a URL, because uv splits this option's value at spaces.
                 options.append(f"--constraints={project.with_name('limits.txt').as_uri()}")
-            yield project, options
+            try:
+                yield project, options
+            except Uninstallable as refusal:
+                raise Uninstallable(str(refusal).replace(_PROJECT, "this run")) from None

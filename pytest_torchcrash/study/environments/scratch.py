@@ -25,17 +25,18 @@ class Scratch:
         variables = {**source.uv.variables, "UV_CACHE_DIR": str(self._downloads)}
         self._uv = Uv(source.uv.folder, variables)
         private = Index(dataclasses.replace(source, uv=self._uv), index.package)
-        self._builder = Builder(private, progress, holds)
+        self._private, self._shared = (Builder(each, progress, holds) for each in (private, index))
         self._kept: Plan = {}
 
     def provide(self, request: Request) -> Environment:
-        """One from the cache, or a new one that lasts until the next call."""
-        if found := self._builder.cached(request):
-            return found
+        """A new one, which lasts until the next call. A cached one may hold more than is asked."""
         folder = self._folder / "current"
         shutil.rmtree(folder, ignore_errors=True)
-        python, fit = self._builder.plan(request, folder)
+        if self._shared.cached(request):  # so uv's cache has paid for this release already
+            python, fit = self._shared.plan(request, folder)
+            return Environment(folder, self._shared.install(request, folder, python, fit))
+        python, fit = self._private.plan(request, folder)
         if stale := [name for name, each in self._kept.items() if fit.plan.get(name) != each]:
             self._uv.run("cache", "clean", f"--cache-dir={self._downloads}", *stale)
         at_hand, self._kept = self._kept.keys() - stale, fit.plan
-        return Environment(folder, self._builder.install(request, folder, python, fit, at_hand))
+        return Environment(folder, self._private.install(request, folder, python, fit, at_hand))

@@ -7,11 +7,6 @@ import click
 
 from pytest_torchcrash.capture import isolated
 from pytest_torchcrash.cli.speech import say
-from pytest_torchcrash.report import bisection, progress
-from pytest_torchcrash.study.bisect import runner, subject
-from pytest_torchcrash.study.environments import request, sources
-from pytest_torchcrash.study.environments.builder import Progress
-from pytest_torchcrash.study.environments.index import Index
 
 _NO_CHANGE, _INTERRUPTED = 1, 130
 _PATH = click.Path(path_type=Path, readable=False)
@@ -55,6 +50,13 @@ def bisect(
 
     The same command resumes an interrupted bisect. Exits 1 if both ends give the same result.
     """
+    # Imported here, so that `torchcrash run` does not wait for them.
+    from pytest_torchcrash.report import bisection, environments, progress
+    from pytest_torchcrash.study.bisect import runner, subject
+    from pytest_torchcrash.study.environments import request, sources
+    from pytest_torchcrash.study.environments.builder import Progress
+    from pytest_torchcrash.study.environments.index import Index
+
     isolated.require_linux()
     name, here = subject.package_name(package), Path.cwd()
     first, last = request.version(old), request.version(new)
@@ -69,8 +71,8 @@ def bisect(
                 question,
                 first,
                 last,
-                Progress(say, doing),
-                lambda step, recalled: say(bisection.step_line(name, step, recalled)),
+                Progress(environments.note, doing),
+                lambda step, recalled: environments.note(bisection.step_line(name, step, recalled)),
             )
     except KeyboardInterrupt:
         say("\nInterrupted. The same command resumes from here.")

@@ -6,7 +6,7 @@ import click
 
 from pytest_torchcrash.errors import TorchcrashError, suggestion
 from pytest_torchcrash.report import environments, text
-from pytest_torchcrash.study.environments import cache, disk
+from pytest_torchcrash.study.environments import cache
 
 _ALL = "all"
 
@@ -24,19 +24,14 @@ def envs(names: tuple[str, ...]) -> None:
     if not names:
         click.echo(environments.listing(cache.environments(), cache.root()))
         return
-    busy, linked = [], 0
-    for folder in dict.fromkeys([each for name in names for each in _named(name)]):
-        size, alone = disk.used(folder), disk.used_alone(folder)
+    busy, chosen = [], dict.fromkeys([each for name in names for each in _named(name)])
+    for folder in chosen:
         if cache.remove(folder):
             click.echo(text.inert(f"Removed {folder.name}"))
-            linked += size - alone
         else:
             busy.append(folder.name)
-    if linked:
-        click.echo(
-            f"{disk.amount(linked)} of that is shared with uv's cache, and stays on the disk until"
-            " you run `uv cache clean`."
-        )
+    if len(chosen) > len(busy):
+        click.echo("The packages stay in uv's cache, and on the disk, until `uv cache clean`.")
     if busy:
         raise TorchcrashError(f"Not removed, because a run is using it: {', '.join(busy)}.")
 

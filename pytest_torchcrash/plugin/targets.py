@@ -4,7 +4,6 @@ import contextlib
 import fnmatch
 import functools
 import os
-import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from pytest_torchcrash.catalog.scripts import Script
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.plugin.item import ScriptItem
 from pytest_torchcrash.plugin.options import Options
-from pytest_torchcrash.report import progress, text
+from pytest_torchcrash.report import environments, progress, text
 from pytest_torchcrash.study import bench
 from pytest_torchcrash.study.bench import Bench
 from pytest_torchcrash.study.environments import request, sources
@@ -26,11 +25,6 @@ from pytest_torchcrash.study.environments.index import Index
 from pytest_torchcrash.study.environments.request import Request
 
 _REFUSALS = "torchcrash_refusals"
-
-
-def _note(line: str) -> None:
-    with contextlib.suppress(OSError):
-        print(text.one_line(line), file=sys.stderr, flush=True)  # where the spinner makes way
 
 
 class Targets:
@@ -52,7 +46,7 @@ class Targets:
         }
         if options.torches:
             with progress.status("Asking the index") as doing:
-                for label, python in self._build(Progress(_note, doing)):
+                for label, python in self._build(Progress(environments.note, doing)):
                     doing(f"{label}: importing torch")
                     benches[label] = bench.prepare(str(python), options.cuda)
         return {label: benches[label] for label in options.pythons}

@@ -18,7 +18,7 @@ def step_line(package: str, step: Step, recalled: bool) -> str:
     sighting = step.sighting
     what = sighting.reason or _seen(sighting)
     what += " (from an earlier run)" * recalled
-    return text.one_line(f"{step.side:<7} {package} {sighting.version}: {what}", 1000)
+    return f"{step.side:<7} {package} {sighting.version}: {what}"
 
 
 def render(bisection: Bisection, folder: Path) -> str:

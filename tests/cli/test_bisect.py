@@ -41,7 +41,7 @@ def test_it_finds_the_fix_of_a_crash_in_torch_and_leaves_only_records(index, tmp
         "reason": None,
     }
     assert sides(done)[1:] == [("2.11.0", "new"), ("2.9.0", "old"), ("2.10.0", "new")]
-    record = store.load(tmp_path / "torchcrash-results/bisect-a-torch/2.9.0")
+    record = store.load(*tmp_path.glob("torchcrash-results/bisect-a-torch-*/2.9.0"))
     assert record.environment.target.torch == "2.9.0"
     assert cached(tmp_path) == []
     assert not list(tmp_path.glob("cache/**/*.dist-info"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import os
 import re
@@ -43,10 +44,13 @@ class Question:
     repeat: int
     out: Path
 
-    @property
+    @functools.cached_property
     def folder(self) -> Path:
+        """Named after the script's text too, because many a script is called repro.py."""
+        text = files.read_text(self.script.path, scripts.LIMIT_MIB)
+        mark = _digest(os.path.realpath(self.script.path), text)[:6]
         stem = re.sub(r"[^\w-]+", "_", self.script.path.stem, flags=re.ASCII)[:64]
-        return self.out / f"bisect-{stem}-{self.index.package}"
+        return self.out / f"bisect-{stem}-{self.index.package}-{mark}"
 
 
 def run(
@@ -58,7 +62,7 @@ def run(
 ) -> Bisection:
     """None stands for the newest release. `on_step` is told whether a step is an earlier run's."""
     index, folder = question.index, question.folder
-    files.writable_folder(folder)
+    files.writable_folder(question.out)
     old, new = index.release(old), index.release(new)
     if Version(old.public) >= Version(new.public):
         raise TorchcrashError(
@@ -67,7 +71,7 @@ def run(
         )
     local = f"+{old.local}" if old.local and old.local == new.local else ""
     releases = [f"{each}{local}" for each in index.between(old, new)]
-    name = hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:16]
+    name = _digest(os.path.realpath(folder))
     waiting = f"Waiting for another bisect that writes to {folder}"
     with cache.turn(name, lambda: progress.note(waiting)), contextlib.ExitStack() as holds:
         runner = _Runner(question, (old, new), Scratch(index, progress, holds), progress, on_step)
@@ -75,6 +79,10 @@ def run(
         if ends.differ:
             search.narrow(releases, lambda version: runner.middle(version, ends))
         return Bisection(index.package, tuple(runner.steps))
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
 class _Runner:
@@ -101,10 +109,9 @@ class _Runner:
             wishes = (*request.python_wishes, f"=={common.version}.*")
             request = dataclasses.replace(request, python_wishes=wishes)
         self._request = request
-        text = files.read_text(script.path, scripts.LIMIT_MIB)
         held = [sorted(group) for group in request.groups]
-        asked = (text, question.cuda, index.source.fingerprint, held, common and common.version)
-        self._journal = Journal(question.folder, hashlib.sha256(ascii(asked).encode()).hexdigest())
+        asked = (question.cuda, index.source.fingerprint, held, common and common.version)
+        self._journal = Journal(question.folder, _digest(*asked))
         self.steps: list[Step] = []
 
     def end(self, version: Version, side: Side) -> Sighting:

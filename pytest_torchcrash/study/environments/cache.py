@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-import filelock
 import msgspec
 import platformdirs
 
@@ -108,6 +107,8 @@ def remove(folder: Path) -> bool:
 @contextlib.contextmanager
 def turn(name: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Wait until no other process is in a block of this name."""
+    import filelock  # slow to import, and every command imports this module
+
     path = files.writable_folder(root() / ".locks") / name
     lock = filelock.FileLock(path)
     try:

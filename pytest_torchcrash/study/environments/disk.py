@@ -1,14 +1,17 @@
-"""How much room an environment needs, takes, and gives back."""
+"""How much room an environment needs, and takes."""
 
 import contextlib
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pytest_torchcrash.errors import TorchcrashError
-from pytest_torchcrash.study.environments.index import Plan
+
+if TYPE_CHECKING:
+    from pytest_torchcrash.study.environments.index import Plan
 
 # Times the wheels' size. CUDA's libraries hold kernels that are compressed already.
 _UNPACKED, _UNPACKED_CUDA = 4, 2
@@ -21,7 +24,7 @@ def amount(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{math.ceil(size / 1e6)} MB"
 
 
-def needed(plan: Plan) -> int:
+def needed(plan: "Plan") -> int:
     """The bytes that installing takes if uv's cache has none of it."""
     sizes = (each.size or _guess(name, each.version or "") for name, each in plan.items())
     has_cuda = any(name.startswith("nvidia-") for name in plan)
@@ -41,19 +44,13 @@ def require(size: int, folders: Iterable[Path], purpose: str) -> None:
 
 
 def used(folder: Path) -> int:
-    return sum(status.st_size for status in _statuses(folder))
-
-
-def used_alone(folder: Path) -> int:
-    """Without the files that uv's cache or another environment links to as well."""
-    return sum(status.st_size for status in _statuses(folder) if status.st_nlink == 1)
-
-
-def _statuses(folder: Path) -> Iterator[os.stat_result]:
+    """With the files that uv's cache or another environment links to as well."""
+    total = 0
     for parent, _, names in os.walk(folder):
         for name in names:
             with contextlib.suppress(OSError):
-                yield os.lstat(os.path.join(parent, name))
+                total += os.lstat(os.path.join(parent, name)).st_size
+    return total
 
 
 def _guess(name: str, version: str) -> float:

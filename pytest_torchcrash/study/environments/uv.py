@@ -20,7 +20,8 @@ _FULL = re.compile("No space left on device|Disk quota exceeded|Quota exceeded")
 _UNREACHABLE = re.compile("Failed to fetch|error sending request|HTTP status|network timeout")
 _REFUSED = re.compile("No solution found|Failed to (download and )?build")
 _MARGIN = re.compile(r"^[\s×╰├│─▶]*((error|cause|Caused by):)?\s*")
-_MAX_WORDS = 700
+_NEWS = re.compile(r"\s*(Download|Building|Built|Prepared|Installed)")
+_MAX_CHARACTERS = 700
 
 
 class Uninstallable(TorchcrashError):
@@ -60,7 +61,7 @@ class Uv:
                 try:
                     for line in process.stderr or ():
                         said.append(without_credentials(line))
-                        if listener and line.strip():
+                        if listener and _NEWS.match(line):
                             listener(said[-1].strip())
                 except BaseException:
                     process.kill()
@@ -97,5 +98,5 @@ def _failure(said: list[str], status: int) -> TorchcrashError:
 def _brief(lines: list[str]) -> str:
     """One line, with the middle of a long account left out."""
     text = " ".join(line if line[-1] in ".:," else f"{line};" for line in lines).rstrip(";")
-    half = _MAX_WORDS // 2
-    return text if len(text) <= _MAX_WORDS else f"{text[:half]} … {text[-half:]}"
+    half = _MAX_CHARACTERS // 2
+    return text if len(text) <= _MAX_CHARACTERS else f"{text[:half]} … {text[-half:]}"

@@ -15,8 +15,9 @@ from pytest_torchcrash.report import page, subject, text
 from pytest_torchcrash.report.markdown import bug_report, job_summary
 from pytest_torchcrash.report.subject import Source, Subject
 from pytest_torchcrash.study.results import FORMAT_VERSION, Result, Results
+from pytest_torchcrash.study.trial import REPORT_FILE
 
-MARKDOWN_FILE, PAGE_FILE = "report.md", "report.html"
+PAGE_FILE = "report.html"
 _JOB_SUMMARY = "GITHUB_STEP_SUMMARY"
 
 
@@ -53,10 +54,6 @@ class Reports:
                     _append_summary(about, self._here / destination)
             self._write_page(about)
             self._said.append(f"Open {shown(self._out / PAGE_FILE, self._here)} for every stack")
-        for result in results.scripts:
-            if result.record and result.status == "passed":
-                with contextlib.suppress(OSError):  # it would describe an earlier run
-                    _markdown_path(result, self._out).unlink(missing_ok=True)
 
     def refresh(self) -> None:
         """Write again what the records have since gained. What failed then was reported then."""
@@ -91,7 +88,7 @@ def _noting(complaints: list[str]) -> Iterator[None]:
 
 
 def _markdown_path(result: Result, out: Path) -> Path:
-    return out / (result.record or "") / MARKDOWN_FILE
+    return out / (result.record or "") / REPORT_FILE
 
 
 def _source(result: Result, out: Path) -> Source:

@@ -52,7 +52,7 @@ def _check(path: Path, out: Path, suffix: str) -> None:
 def _read(path: Path, with_output: bool, redact: bool, tell: Callable[[str], None]) -> Subject:
     if path.name == results.RESULTS_FILE and os.path.isfile(path):
         path = path.parent
-    loaded = inputs.load(path)
+    loaded = inputs.load(path, tell)
     is_folder = os.path.isdir(path) and str(path) != "-"
     is_suite = is_folder and os.path.isfile(results.locate(path))
     sources = []

@@ -8,7 +8,7 @@ from pytest_torchcrash.catalog.modes import Mode
 from pytest_torchcrash.diagnosis import Diagnosis, by_job, diagnose
 from pytest_torchcrash.record.model import Record, Target
 from pytest_torchcrash.report import redaction
-from pytest_torchcrash.study.results import Result, Results
+from pytest_torchcrash.study.results import Result, Results, reading_order
 
 _Content = tuple[list[tuple[Record, str, str | None]], list[tuple[str, Target]], list[Result]]
 
@@ -129,7 +129,7 @@ def prepare(sources: Sequence[Source], results: Results | None, redact: bool = T
         runs[source.folder] = every[-1]
     labels = list(results.targets)
     rows: dict[str, Row] = {}
-    for original, result in sorted(pairs, key=lambda pair: _reading_order(pair[0].id)):
+    for original, result in sorted(pairs, key=lambda pair: reading_order(pair[0].id)):
         row = rows.setdefault(original.id, Row(result.id, [None] * len(labels)))
         row.cells[labels.index(original.target)] = Cell(result, runs.get(original.record))
     simulated = {result.target for result in results.scripts if result.simulated}
@@ -143,8 +143,3 @@ def prepare(sources: Sequence[Source], results: Results | None, redact: bool = T
 def _name(record: Record) -> str:
     path = record.script.path if record.script else next(iter(record.command), "")
     return path.replace("\\", "/").rpartition("/")[2] or "run"
-
-
-def _reading_order(script_id: str) -> tuple[str, bool, str]:
-    folder, _, name = script_id.rpartition("/")
-    return folder, name.startswith("fixed"), name

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 
 from pytest_torchcrash.report import phrases, tally, text
-from pytest_torchcrash.study.results import Result, Results
+from pytest_torchcrash.study.results import Result, Results, reading_order
 
 _STATUS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped", "unconfirmed": "unconfirmed"}
 _MAX_REASON = 120
 
 
 def lines(results: Results, simulates: bool) -> list[str]:
-    ordered = sorted(results.scripts, key=_reading_order)
+    ordered = sorted(results.scripts, key=lambda result: reading_order(result.id))
     several = len(results.targets) > 1
     headings = [
         text.one_line(f"{label}: " * several + phrases.target_line(target, simulates))
@@ -70,8 +70,3 @@ def _name(result: Result, several: bool) -> str:
 
 def _indented(rows: Iterable[Iterable[str]]) -> list[str]:
     return [f"  {line}" for line in text.table([list(map(text.one_line, row)) for row in rows])]
-
-
-def _reading_order(result: Result) -> tuple[str, bool, str]:
-    folder, _, name = result.id.rpartition("/")
-    return folder, name.startswith("fixed"), name

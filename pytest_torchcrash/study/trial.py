@@ -18,6 +18,7 @@ from pytest_torchcrash.study.bench import Bench
 DEFAULT_TIMEOUT = 120.0
 IDLE_SECONDS = 4.0
 RUN_PREFIX = "run-"
+REPORT_FILE = "report.md"
 _START_UPS = 4  # a script, its launcher and its ranks each import torch, and often Lightning
 
 
@@ -67,7 +68,7 @@ def clear(folder: Path) -> None:
 
 
 def _clear(folder: Path) -> None:
-    for name in (RECORD_FILE, OUTPUT_FILE):
+    for name in (RECORD_FILE, OUTPUT_FILE, REPORT_FILE):
         try:
             (folder / name).unlink(missing_ok=True)
         except OSError as error:

@@ -2,8 +2,9 @@
 
 import codecs
 import os
+import re
 import stat
-import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_torchcrash.errors import TorchcrashError, reason
@@ -66,12 +67,20 @@ def writable_folder(path: Path) -> Path:
     """Create `path` if need be, and prove that it takes files."""
     try:
         path.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
+        probe = path / f".{os.urandom(8).hex()}.tmp"
+        probe.touch()
+        probe.unlink()
     except FileExistsError:
         raise TorchcrashError(f"{path}: cannot write there: it is not a folder.") from None
     except OSError as error:
         raise TorchcrashError(f"{path}: cannot write there: {reason(error)}.") from None
     return path
+
+
+def name_for(command: Sequence[str]) -> str:
+    """A folder's name for a command: after its script, or else its program."""
+    script = next((word for word in command if word.endswith(".py")), command[0])
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", Path(script).stem)[:64].strip("_-") or "run"
 
 
 def fresh_folder(parent: Path, name: str) -> Path:

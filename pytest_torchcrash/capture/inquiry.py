@@ -1,7 +1,7 @@
 """Runs inside the target interpreter, and prints what it has as one line of JSON.
 
 It needs only the standard library, from Python 3.8 on. With `--torch` it imports torch, which
-takes seconds. Without, it reads torch's version file.
+takes seconds. Without, it reads torch's version file. With `--collect-env` it prints that report.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ import warnings
 from typing import Any
 
 MARK = "torchcrash-inquiry:"
+_CONCERNS_TORCH = re.compile(r"torch|numpy|triton|optree|onnx|nvidia-|cuda|nccl|mkl")
 _OPENMP = {"libgomp": "gnu", "libiomp5": "intel", "libomp": "llvm"}
 
 
@@ -106,9 +107,25 @@ def _from_torch() -> dict[str, Any]:
     return facts
 
 
+def _collect_env() -> None:
+    from torch.utils import collect_env
+
+    def from_metadata(*arguments: object, **options: object) -> tuple[str, str]:
+        listed = (f"{name}=={version}" for name, version in _packages().items())
+        return "pip3", "\n".join(filter(_CONCERNS_TORCH.search, listed))
+
+    # It runs pip, and some releases fail where there is none, as in an environment made by uv.
+    if not importlib.util.find_spec("pip"):
+        collect_env.get_pip_packages = from_metadata
+    print(collect_env.get_pretty_env_info())
+
+
 def main() -> None:
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
+    if "--collect-env" in sys.argv:
+        _collect_env()
+        return
     packages = _packages()
     facts = {
         "executable": sys.executable,

@@ -39,6 +39,7 @@ class Job(msgspec.Struct, frozen=True):
     limits: Limits = Limits()
     environment: Environment = Environment()
     ptrace: bool = True
+    script: str | None = None  # to keep in the record, if not the first that the command names
 
 
 def require_posix() -> None:

@@ -41,7 +41,7 @@ def opening(job: Job, variables: dict[str, str]) -> Record:
         torchcrash=__version__,
         command=tuple(map(encodable, job.command)),
         directory=encodable(job.directory or procfs.directory(os.getpid())) or None,
-        script=sources.script(job.command, job.directory or "."),
+        script=sources.script([job.script] if job.script else job.command, job.directory or "."),
         host=encodable(os.uname().nodename),
         began=time.strftime(f"%Y-%m-%dT%H:%M:%S.{int(now % 1 * 1000):03}+00:00", time.gmtime(now)),
         environment=replace(

@@ -63,7 +63,7 @@ def ask(python: str, variables: Mapping[str, str], import_torch: bool) -> Answer
 
 def collect_env(python: str, variables: Mapping[str, str]) -> str:
     """The text that PyTorch's issue form asks for. This takes seconds."""
-    arguments = ["-m", "torch.utils.collect_env"]
+    arguments = [str(_INQUIRY), "--collect-env"]
     status, output, errors = _run(python, arguments, variables, _COLLECT_ENV_SECONDS)
     if status:
         said = "".join(errors.strip().splitlines()[-1:]) or f"status {status}"

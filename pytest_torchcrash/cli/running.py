@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -27,9 +26,7 @@ class Saved(NamedTuple):
 
 
 def new_folder(out: Path, command: tuple[str, ...]) -> Path:
-    script = next((word for word in command if word.endswith(".py")), command[0])
-    name = re.sub(r"[^A-Za-z0-9_-]+", "_", Path(script).stem)[:64].strip("_-") or "run"
-    return files.fresh_folder(out, f"{name}-{os.getpid()}")
+    return files.fresh_folder(out, f"{files.name_for(command)}-{os.getpid()}")
 
 
 def once(job: Job, folder: Path) -> NoReturn:

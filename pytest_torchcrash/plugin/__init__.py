@@ -1,21 +1,29 @@
 """The pytest plugin's entry. It declares the options, and loads the rest only when asked."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pytest
+
+if TYPE_CHECKING:
+    from pytest_torchcrash.api import Runner
 
 _CUDA_HELP = (
     "with too few GPUs, 'auto' skips a script and 'require' fails it; 'simulate' runs it on a"
     " simulated CUDA runtime (default: auto)"
 )
 _INDEX_HELP = "the index or folder that --torchcrash-torch takes torch from, as for CPU wheels"
+_MARKER_HELP = (
+    "torchcrash(outcome, signal, role, frame, output, when, unconfirmed, gpus, timeout): run this"
+    " test in a fresh supervised interpreter, so that a crash fails it alone"
+)
 _OUT_HELP = "where records and results.json go (default: torchcrash-results)"
 _PYTHON_HELP = "the interpreter under test; repeat for several (default: the one running pytest)"
 _BASELINE_HELP = "judge each script against this earlier results.json, and not against its header"
 _REPEAT_HELP = "run each script N times, and report how often it fails"
 _SWITCH_HELP = (
-    "run repro scripts and nothing else: those under the paths given or, with no path, the bundled"
-    " suite and the project's own"
+    "run repro scripts and marked tests, and nothing else: those under the paths given or, with no"
+    " path, the bundled suite and the project's own"
 )
 _TORCH_HELP = "build an environment with this torch release, or 'latest'; repeat for several"
 
@@ -41,7 +49,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "torchcrash: a repro script, run in a supervised process")
+    config.addinivalue_line("markers", _MARKER_HELP)
+    if config.pluginmanager.has_plugin("torchcrash-inner"):
+        return
     try:
         switched_on = config.getoption("torchcrash") or config.getini("torchcrash")
     except (TypeError, ValueError) as error:
@@ -67,4 +77,36 @@ def _check_named_file(here: Path, name: str, switched_on: bool) -> None:
     if is_script(path) and not switched_on:
         raise pytest.UsageError(f"{name} is a repro script. Run it with --torchcrash.")
     if switched_on and not is_script(path):
-        raise pytest.UsageError(f"{name} has no [tool.torchcrash] table in its header.")
+        from pytest_torchcrash.plugin.collection import may_be_marked
+
+        if not may_be_marked(path, here):
+            raise pytest.UsageError(f"{name} has no [tool.torchcrash] table and no marked test.")
+
+
+@pytest.hookimpl(trylast=True)  # a conftest.py may add the marker
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    marked = any(item.get_closest_marker("torchcrash") for item in items)
+    if marked and not config.pluginmanager.has_plugin("torchcrash-inner"):
+        from pytest_torchcrash.plugin.marking import stand_in
+
+        stand_in(config, items)
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_timeout_set_timer(item: pytest.Item, settings: Any) -> bool | None:
+    if item.get_closest_marker("torchcrash") or "torchcrash" in getattr(item, "fixturenames", ()):
+        from pytest_torchcrash.plugin import deadlines
+
+        return deadlines.note(item, settings.timeout)
+    return None
+
+
+@pytest.fixture
+def torchcrash(
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+) -> "Runner":
+    """`torchcrash.run(script_or_command)` runs it supervised, and returns what became of it."""
+    from pytest_torchcrash.api import Runner
+    from pytest_torchcrash.plugin import deadlines
+
+    return Runner(tmp_path_factory.mktemp("torchcrash"), _deadline=deadlines.of(request.node))

@@ -1,5 +1,6 @@
-"""Finding scripts. Under `--torchcrash` no other file is collected, and none is imported."""
+"""Finding scripts and marked tests. Under `--torchcrash` nothing else is run."""
 
+import contextlib
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,16 @@ from pytest_torchcrash.plugin.item import ScriptItem
 from pytest_torchcrash.plugin.options import Options, shown
 
 _OWN_FOLDER = "repros"
+
+
+def may_be_marked(module: Path, root: Path) -> bool:
+    """Whether a test module, or a conftest.py above it, speaks of us."""
+    above = (folder / "conftest.py" for folder in module.parents if folder.is_relative_to(root))
+    for path in (module, *above):
+        with contextlib.suppress(OSError):
+            if b"torchcrash" in path.read_bytes():
+                return True
+    return False
 
 
 def _items(
@@ -63,10 +74,19 @@ class Collection:
     def pytest_collect_file(
         self, file_path: Path, parent: pytest.Collector
     ) -> Generator[None, Sequence[pytest.Collector], Sequence[pytest.Collector]]:
-        yield
+        theirs = yield
         if scripts.is_script(file_path):
             return [ScriptFile.from_parent(parent, path=file_path, options=self._options)]
-        return []
+        # Only a module that may hold a marked test is imported: the rest may not even import here.
+        return theirs if theirs and may_be_marked(file_path, parent.config.rootpath) else []
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> None:
+        if unmarked := [item for item in items if not item.get_closest_marker("torchcrash")]:
+            items[:] = [item for item in items if item.get_closest_marker("torchcrash")]
+            config.hook.pytest_deselected(items=unmarked)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(

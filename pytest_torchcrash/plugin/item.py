@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,15 @@ from typing import Any
 import pytest
 from msgspec.structs import replace
 
-from pytest_torchcrash.diagnosis import Diagnosis
 from pytest_torchcrash.errors import TorchcrashError
-from pytest_torchcrash.plugin import reports
+from pytest_torchcrash.plugin import deadlines, properties, reports
+from pytest_torchcrash.plugin.deadlines import SupervisedItem
 from pytest_torchcrash.plugin.options import Options, shown
-from pytest_torchcrash.report import suite, terminal, text
+from pytest_torchcrash.report import suite, text
 from pytest_torchcrash.study.bench import Bench
 from pytest_torchcrash.study.check import Plan, check
 from pytest_torchcrash.study.results import Result, Results
 from pytest_torchcrash.study.verdict import Verdict
-
-_PROPERTY = "torchcrash_"
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Setting:
     """What every item of a run shares."""
 
     options: Options
-    benches: dict[str, Bench]
+    benches: Callable[[], dict[str, Bench]]
     baseline: Results | None
 
 
@@ -38,7 +37,7 @@ class Mismatch(Exception):
     """A failure whose message is all there is to say."""
 
 
-class ScriptItem(pytest.Item):
+class ScriptItem(SupervisedItem):
     """`selection` is the arguments with which pytest runs this script alone."""
 
     def __init__(self, *, script: Path, label: str, selection: list[str], **arguments: Any) -> None:
@@ -48,28 +47,26 @@ class ScriptItem(pytest.Item):
         self._script_id = str(self.nodeid).rpartition("::")[0]
         bundled = selection[0] == "-k"
         if not bundled and not script.is_relative_to(self.config.rootpath):
-            self._script_id = (
-                script.as_posix()
-            )  # outside the project, where pytest's ids are ambiguous
-        self.deadline: float | None = None
+            # Outside the project, pytest's ids are ambiguous.
+            self._script_id = script.as_posix()
         self.result: Result | None = None
 
     def runtest(self) -> None:
-        # pytest-rerunfailures runs the same item again.
-        self.user_properties[:] = [
-            pair for pair in self.user_properties if not pair[0].startswith(_PROPERTY)
-        ]
+        properties.clear(self)
         setting = self.config.stash[SETTING]
         options, blank = setting.options, Result(self._script_id, self._label, "failed")
-        plan = Plan(
-            setting.benches[self._label],
-            options.out,
-            options.repeat,
-            setting.baseline,
-            self.deadline,
-        )
+        folder = self._folder(options)
+        self.folder = options.out / folder
         try:
-            self.result, verdict = check(self._script, blank, self._folder(options), plan)
+            plan = Plan(
+                setting.benches()[self._label],
+                options.out,
+                options.repeat,
+                setting.baseline,
+                deadlines.of(self),
+                shared=hasattr(self.config, "workerinput"),
+            )
+            self.result, verdict = check(self._script, blank, folder, plan)
         except TorchcrashError as error:
             self.result = replace(blank, reason=str(error).removeprefix(f"{self._script}: "))
             raise Mismatch(text.inert(str(error))) from None
@@ -82,7 +79,7 @@ class ScriptItem(pytest.Item):
 
     def _conclude(self, result: Result, verdict: Verdict, options: Options) -> None:
         folder = options.out / (result.record or "")
-        self._publish(result, verdict.diagnosis, folder)
+        properties.publish(self, result, verdict.diagnosis, folder)
         if result.status == "passed":
             return
         here = self.config.invocation_params.dir
@@ -103,27 +100,6 @@ class ScriptItem(pytest.Item):
             digest = hashlib.sha256(os.fsencode(self._script)).hexdigest()[:8]
             folder = Path(f"{self._script.stem}-{digest}")
         return self._label / folder if len(options.pythons) > 1 else folder
-
-    def _publish(self, result: Result, diagnosis: Diagnosis, folder: Path) -> None:
-        """For JUnit XML. Strings only: xdist cannot send anything else."""
-        failure, record = diagnosis.failure, diagnosis.record
-        properties = {
-            "outcome": diagnosis.outcome,
-            "signal": failure and failure.signal,
-            "role": failure and failure.role,
-            "mode": diagnosis.mode and diagnosis.mode.id,
-            "signature": diagnosis.signature,
-            "backtrace": failure and "\n".join(terminal.backtrace(failure, record)),
-            "cuda": record.environment.simulated and "simulated",
-            "change": result.change,
-            "rate": result.rate,
-            "record": folder,
-        }
-        self.user_properties += [
-            (_PROPERTY + name, text.inert(str(value)))
-            for name, value in properties.items()
-            if value
-        ]
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, Mismatch):

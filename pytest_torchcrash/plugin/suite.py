@@ -1,7 +1,7 @@
 """One suite run: its targets, its results and its summary, with or without xdist."""
 
 import contextlib
-import time
+import functools
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,13 @@ from pytest_torchcrash.capture.job import require_posix
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.plugin import options as option_reader
 from pytest_torchcrash.plugin.collection import Collection
+from pytest_torchcrash.plugin.deadlines import SupervisedItem
 from pytest_torchcrash.plugin.item import SETTING, ScriptItem, Setting
 from pytest_torchcrash.plugin.options import Options, shown
 from pytest_torchcrash.plugin.reports import Reports
+from pytest_torchcrash.plugin.shipping import Shipping, is_local
 from pytest_torchcrash.plugin.targets import Targets
+from pytest_torchcrash.record.model import Target
 from pytest_torchcrash.report import comparison, progress, summary, text
 from pytest_torchcrash.study import changes, enrich, results
 from pytest_torchcrash.study.bench import Bench
@@ -26,8 +29,6 @@ from pytest_torchcrash.study.results import Result, Results
 _BENCHES = "torchcrash_benches"
 _BASELINE = "torchcrash_baseline"
 _RESULT = "torchcrash_result"
-# How much of pytest-timeout's limit to keep back for taking stacks and ending the tree.
-_RESERVE_SHARE, _MAX_RESERVE = 0.25, 10.0
 
 
 @contextlib.contextmanager
@@ -61,40 +62,45 @@ class Suite:
         self._benches: dict[str, Bench] = {}
         self._baseline: Results | None = None
         self._results: dict[str, Result] = {}
-        self._complaints: list[str] = []
+        self._seen: dict[str, Target] = {}
+        self._has_checked = False
+        self._targets, self._shipping = Targets(config, options), Shipping(config, options.out)
+        self._complaints = self._shipping.complaints
+        self._collector = functools.cache(enrich.Collector)
         self._reports = Reports(options.out, config.invocation_params.dir)
 
     @pytest.hookimpl(tryfirst=True)  # before xdist starts its workers
     def pytest_sessionstart(self) -> None:
         config, options = self._config, self._options
         config.pluginmanager.register(Collection(config, options), "torchcrash-collection")
-        config.pluginmanager.register(targets := Targets(config, options), "torchcrash-targets")
+        config.pluginmanager.register(self._targets, "torchcrash-targets")
+        config.pluginmanager.register(self._shipping, "torchcrash-shipping")
         if self._is_worker:
             sent = getattr(config, "workerinput")  # noqa: B009
             self._benches = msgspec.json.decode(sent[_BENCHES], type=dict[str, Bench])
             self._baseline = msgspec.json.decode(sent[_BASELINE], type=Results | None)
         elif not config.getoption("collectonly"):
+            gateways = config.getoption("tx", None) or ["popen"]
             with _as_usage_errors():
-                require_posix()
                 if options.baseline:
                     self._baseline = _baseline(options.baseline, options.pythons)
                 files.writable_folder(options.out)
-                self._benches = targets.prepare()
-        config.stash[SETTING] = Setting(options, self._benches, self._baseline)
+                if any(map(is_local, gateways)):  # else this machine needs no torch
+                    self._own_benches()
+        config.stash[SETTING] = Setting(options, self._own_benches, self._baseline)
+
+    def _own_benches(self) -> dict[str, Bench]:
+        """A worker on another machine asks the targets there, at its first script."""
+        if not self._benches:
+            require_posix()
+            self._benches = self._targets.prepare()
+        return self._benches
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput[_BENCHES] = msgspec.json.encode(self._benches)
+        benches = self._benches if is_local(node.gateway.spec) else {}
+        node.workerinput[_BENCHES] = msgspec.json.encode(benches)
         node.workerinput[_BASELINE] = msgspec.json.encode(self._baseline)
-
-    @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
-        """Keep pytest-timeout's limit ourselves: its timer would leave no stacks."""
-        if not isinstance(item, ScriptItem):
-            return None
-        reserve = min(settings.timeout * _RESERVE_SHARE, _MAX_RESERVE)
-        item.deadline = time.monotonic() + settings.timeout - reserve
-        return True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -102,24 +108,36 @@ class Suite:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if isinstance(item, ScriptItem) and item.result and report.when == "call":
-            setattr(report, _RESULT, msgspec.json.encode(item.result).decode())
+            own = self._benches.get(item.result.target)
+            sent = (item.result, own.target if own else Target())
+            setattr(report, _RESULT, msgspec.json.encode(sent).decode())
             if report.skipped and isinstance(report.longrepr, tuple):
                 report.longrepr = (item.result.id, 1, report.longrepr[2])  # not our own line
+            if self._shipping.is_remote:
+                self._add_collect_env([item.result])
+        ran = isinstance(item, SupervisedItem) and report.when == "call"
+        if ran and (folder := getattr(item, "folder", None)) and self._shipping.is_remote:
+            self._shipping.pack(report, folder)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._has_checked |= report.when == "call" and not report.skipped
         if sent := getattr(report, _RESULT, None):
-            result = msgspec.json.decode(sent, type=Result)
+            result, target = msgspec.json.decode(sent, type=tuple[Result, Target])
             self._results[f"{result.id} {result.target}"] = result
+            self._seen.setdefault(result.target, target)
 
     def _gathered(self) -> Results:
-        targets = {label: each.target for label, each in self._benches.items()}
+        known = {label: each.target for label, each in self._benches.items()} | self._seen
+        targets = {label: known[label] for label in self._options.pythons if label in known}
         return results.gather(targets, self._results.values())
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._is_worker or not self._results:
             return
-        if all(result.status == "skipped" for result in self._results.values()):
+        if not self._has_checked and all(
+            each.status == "skipped" for each in self._results.values()
+        ):
             self._complaints.append("Every script was skipped, so this run checked nothing.")
             session.exitstatus = session.exitstatus or pytest.ExitCode.NO_TESTS_COLLECTED
         try:
@@ -148,15 +166,17 @@ class Suite:
 
     def pytest_unconfigure(self) -> None:
         """collect_env is slow, so it comes when everything has been printed."""
-        for label, each in ({} if self._is_worker else self._benches).items():
-            folders = [
-                self._options.out / result.record
-                for result in self._results.values()
-                if result.target == label and result.record and result.status != "passed"
-            ]
-            if folders:
-                waiting = progress.status("Adding collect_env to the reports. Ctrl-C skips this.")
-                with contextlib.suppress(TorchcrashError, KeyboardInterrupt), waiting:
-                    enrich.add_collect_env(each.python, folders)
+        if not self._is_worker:
+            self._add_collect_env(self._results.values())
         with contextlib.suppress(KeyboardInterrupt):
             self._reports.refresh()
+
+    def _add_collect_env(self, among: Iterable[Result]) -> None:
+        failed = [result for result in among if result.record and result.status != "passed"]
+        if not failed:
+            return
+        waiting = progress.status("Adding collect_env to the reports. Ctrl-C skips this.")
+        with contextlib.suppress(TorchcrashError, KeyboardInterrupt), waiting:
+            for result in failed:
+                if own := self._benches.get(result.target):
+                    self._collector(own.python).add_to([self._options.out / (result.record or "")])

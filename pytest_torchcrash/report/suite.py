@@ -11,10 +11,16 @@ _MAX_CELL = 60
 
 
 def mismatch(result: Result, verdict: Verdict, folder: Path, rerun: str) -> str:
+    return _with_rerun([account("The script", verdict, folder, result), ""], rerun)
+
+
+def account(subject: str, verdict: Verdict, folder: Path, result: Result | None = None) -> str:
+    """Expected against actual, the diagnosis, and the end of the output."""
     record = verdict.diagnosis.record
     simulated = " (simulated CUDA)" if record.environment.simulated else ""
-    remark = f" ({result.reason})" if verdict.against == "baseline" and result.reason else ""
-    rows = [("", verdict.against, "actual", "")] + [
+    remark = result.reason if result and verdict.against == "baseline" else None
+    lines = [f"{subject} {verdict.change}{f' ({remark})' if remark else ''}{simulated}", ""]
+    rows = [
         (
             key,
             text.one_line(expected, _MAX_CELL),
@@ -23,14 +29,14 @@ def mismatch(result: Result, verdict: Verdict, folder: Path, rerun: str) -> str:
         )
         for key, expected, actual, holds in verdict.checks
     ]
-    lines = [f"The script {verdict.change}{remark}{simulated}", ""]
-    lines += [f"  {line}" for line in text.table(rows)]
-    if result.rate:
+    if rows:
+        lines += [f"  {line}" for line in text.table([("", verdict.against, "actual", ""), *rows])]
+    if result and result.rate:
         lines += ["", *tally.lines(result)]
-    lines += ["", terminal.render(verdict.diagnosis, folder), ""]
+    lines += ["", terminal.render(verdict.diagnosis, folder)]
     if output := text.last_lines(record.output, _OUTPUT_LINES):
-        lines += ["The output ends:", *(f"  | {line}".rstrip() for line in output), ""]
-    return _with_rerun(lines, rerun)
+        lines += ["", "The output ends:", *(f"  | {line}".rstrip() for line in output)]
+    return text.inert("\n".join(lines))
 
 
 def not_run(result: Result, rerun: str) -> str:

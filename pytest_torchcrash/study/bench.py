@@ -81,8 +81,8 @@ def obstacle(script: Script, bench: Bench) -> Obstacle | None:
     needs = several(settings.needs)
     if settings.gpus and bench.simulates and "kernels" in needs:
         return Obstacle("needs real kernels, which the simulated CUDA runtime does not run")
-    if settings.gpus > len(target.gpus) and not bench.simulates:
-        return _too_few_gpus(settings.gpus, bench)
+    if lack := lack_of_gpus(settings.gpus, bench):
+        return lack
     if "compiler" in needs and not simcuda.compiler():
         return Obstacle("needs a C compiler, and none was found")
     if "mount-namespace" in needs and not _can_unshare():
@@ -104,8 +104,10 @@ def _unmet(requirement: Requirement, target: Target) -> str | None:
     return None
 
 
-def _too_few_gpus(wanted: int, bench: Bench) -> Obstacle:
+def lack_of_gpus(wanted: int, bench: Bench) -> Obstacle | None:
     target, required = bench.target, bench.cuda == "require"
+    if wanted <= len(target.gpus) or bench.simulates:
+        return None
     need = f"needs {wanted} GPU{'s' * (wanted > 1)}"
     if not target.cuda:
         return Obstacle(f"{need}, and this torch is built without CUDA", required)

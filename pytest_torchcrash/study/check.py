@@ -18,13 +18,17 @@ from pytest_torchcrash.study.verdict import Verdict
 
 @dataclass(frozen=True)
 class Plan:
-    """`out` is the folder of results.json. `deadline` is on the monotonic clock."""
+    """`out` is the folder of results.json. `deadline` is on the monotonic clock.
+
+    `shared` means that other scripts run at the same time, so that GPUs must be leased.
+    """
 
     bench: Bench
     out: Path
     repeat: int = 1
     baseline: Results | None = None
     deadline: float | None = None
+    shared: bool = False
 
 
 class Checked(NamedTuple):
@@ -60,8 +64,12 @@ def _run(script: Script, blank: Result, folder: Path, plan: Plan, old: Result | 
     trial.clear(plan.out / folder)
     for number in range(1, plan.repeat + 1):
         own = folder if plan.repeat == 1 else folder / f"{trial.RUN_PREFIX}{number}"
-        record = trial.run(script, plan.bench, plan.out / own, plan.deadline, hung_before)
-        judged = verdict.judge(expectation, diagnose(record, modes.with_own(mode)), mode)
+        record = trial.run(
+            script, plan.bench, plan.out / own, plan.deadline, hung_before, plan.shared
+        )
+        judged = verdict.judge(
+            expectation, diagnose(record, modes.with_own(mode)), mode.id if mode else None
+        )
         if judged.cut_short:  # which is no result, and must not enter a baseline as a hang
             result = replace(blank, status="failed", reason=judged.change, record=own.as_posix())
             return Checked(tally.onto(result), judged)

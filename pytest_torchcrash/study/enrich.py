@@ -1,5 +1,6 @@
 """Adding to a saved record what is too slow to gather while the job runs."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -26,14 +27,27 @@ def add_target(
     return target
 
 
+class Collector:
+    """Runs collect_env in one interpreter at most once, for any number of records."""
+
+    def __init__(self, python: str) -> None:
+        self._python = python
+
+    @functools.cached_property
+    def _answer(self) -> tuple[str | None, list[str]]:
+        try:
+            return targets.collect_env(self._python, {}), []
+        except TorchcrashError as error:
+            return None, [str(error)]
+
+    def add_to(self, folders: Iterable[Path]) -> None:
+        for folder in folders:
+            if store.load(folder).environment.collect_env is None:
+                _amend([folder], self._answer[1], collect_env=self._answer[0])
+
+
 def add_collect_env(python: str, folders: Iterable[Path]) -> None:
-    """Run collect_env once, and put its text into the record in each folder."""
-    try:
-        text = targets.collect_env(python, {})
-    except TorchcrashError as error:
-        _amend(folders, [str(error)])
-    else:
-        _amend(folders, [], collect_env=text)
+    Collector(python).add_to(folders)
 
 
 def _amend(folders: Iterable[Path], notes: list[str], **facts: object) -> None:

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from pytest_torchcrash.catalog.expectations import Expectation
-from pytest_torchcrash.catalog.modes import Mode
 from pytest_torchcrash.catalog.tables import several
 from pytest_torchcrash.diagnosis import Diagnosis, frames
 from pytest_torchcrash.diagnosis.failure import Failure
@@ -42,8 +41,8 @@ class Verdict:
         return _ran_out_of_time(self.diagnosis)
 
 
-def judge(expectation: Expectation, diagnosis: Diagnosis, mode: Mode | None) -> Verdict:
-    """`mode` is the one in whose folder the script lies."""
+def judge(expectation: Expectation, diagnosis: Diagnosis, mode: str | None) -> Verdict:
+    """`mode` is the id of the one that a failure must be diagnosed as."""
     checks = tuple(_checks(expectation, diagnosis, mode))
     environment = diagnosis.record.environment
     on_gpu = bool(environment.target.gpus) and not environment.simulated
@@ -54,6 +53,10 @@ def judge(expectation: Expectation, diagnosis: Diagnosis, mode: Mode | None) -> 
         change=_change(expectation.outcomes, diagnosis),
         excused=expectation.unconfirmed and on_gpu,
     )
+
+
+def restated(verdict: Verdict, change: str) -> Verdict:
+    return replace(verdict, holds=False, change=change, checks=())
 
 
 def against_baseline(comparison: Comparison, diagnosis: Diagnosis) -> Verdict:
@@ -76,7 +79,7 @@ def _change(expected: tuple[str, ...], diagnosis: Diagnosis) -> str:
         return "ran out of time"
     if actual == "pass":
         return "prints something else" if actual in expected else f"no longer {_VERBS[expected[0]]}"
-    return f"now {_VERBS[actual]}" if expected == ("pass",) else "fails differently"
+    return f"now {_VERBS[actual]}" if expected[0] == "pass" else "fails differently"
 
 
 def _ran_out_of_time(diagnosis: Diagnosis) -> bool:
@@ -85,7 +88,7 @@ def _ran_out_of_time(diagnosis: Diagnosis) -> bool:
     return diagnosis.outcome == "hang" and stop is not None and stop.reason == "deadline"
 
 
-def _checks(expected: Expectation, diagnosis: Diagnosis, mode: Mode | None) -> Iterator[Check]:
+def _checks(expected: Expectation, diagnosis: Diagnosis, mode: str | None) -> Iterator[Check]:
     failure = diagnosis.failure
     outcome = "cut short" if _ran_out_of_time(diagnosis) else diagnosis.outcome
     yield _one_of("outcome", expected.outcomes, outcome)
@@ -102,7 +105,7 @@ def _checks(expected: Expectation, diagnosis: Diagnosis, mode: Mode | None) -> I
         found = re.search(expected.output, diagnosis.record.output, re.MULTILINE)
         yield Check("output", expected.output, found[0] if found else "no match", bool(found))
     if mode and failure and allowed:
-        yield _one_of("mode", (mode.id,), diagnosis.mode.id if diagnosis.mode else "unknown")
+        yield _one_of("mode", (mode,), diagnosis.mode.id if diagnosis.mode else "unknown")
 
 
 def _one_of(key: str, allowed: tuple[str, ...], actual: str | None) -> Check:

@@ -2,6 +2,7 @@
 # dependencies = ["torch"]
 # [tool.torchcrash]
 # gpus = 1
+# needs = ["every-gpu"]
 # ///
 """Pinned batches from a DataLoader's workers reach each GPU, and come back the same."""
 

@@ -3,7 +3,7 @@
 # [tool.torchcrash]
 # gpus = 1
 # nproc = 2
-# needs = ["kernels"]
+# needs = ["kernels", "every-gpu"]
 # ///
 """Two ranks take a DDP step on each GPU in turn. Run it with torchrun."""
 

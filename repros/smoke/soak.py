@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = ["every-gpu"]
 # timeout = 86400
 # ///
 """The same exact arithmetic on each core and each GPU in turn. SOAK_SECONDS sets the total time."""

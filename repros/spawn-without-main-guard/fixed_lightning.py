@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch", "pytorch-lightning"]
 # [tool.torchcrash]
+# needs = ["every-gpu"]
 # ///
 """The guard keeps the children, which import this file, from launching again."""
 

@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch", "pytorch-lightning"]
 # [tool.torchcrash]
+# needs = ["every-gpu"]
 # [[tool.torchcrash.expect]]
 # outcome = "error"
 # role = "rank"

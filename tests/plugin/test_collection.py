@@ -54,7 +54,7 @@ def test_switched_off_it_collects_nothing_and_loads_nothing(project):
 def test_a_file_without_a_header_is_refused_by_name(project):
     done = run_pytest(project, "--torchcrash", "tests/test_plain.py")
     assert done.stderr.strip().endswith(
-        "test_plain.py has no [tool.torchcrash] table in its header."
+        "test_plain.py has no [tool.torchcrash] table and no marked test."
     )
 
 

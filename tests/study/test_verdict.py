@@ -1,6 +1,5 @@
 import pytest
 
-from pytest_torchcrash.catalog import modes
 from pytest_torchcrash.catalog.expectations import Expectation
 from pytest_torchcrash.diagnosis import diagnose
 from pytest_torchcrash.record.model import Environment, Target
@@ -11,7 +10,7 @@ from support import died, record_of
 
 def test_a_failure_in_a_modes_folder_must_be_diagnosed_as_that_mode():
     diagnosis = diagnose(record_of(died(1, "SIGSEGV", native=["elsewhere"])))
-    verdict = judge(Expectation("crash"), diagnosis, modes.named("fork-after-openmp"))
+    verdict = judge(Expectation("crash"), diagnosis, "fork-after-openmp")
     assert [check for check in verdict.checks if not check.holds] == [
         ("mode", "fork-after-openmp", "unknown", False)
     ]

@@ -1,0 +1,158 @@
+"""A test with the `torchcrash` marker, as an item that runs it in a fresh supervised pytest."""
+
+import functools
+import hashlib
+import json
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_torchcrash import files
+from pytest_torchcrash.capture import isolated
+from pytest_torchcrash.capture.job import Job, Limits
+from pytest_torchcrash.catalog import marks
+from pytest_torchcrash.catalog.expectations import Expectation, Settings, When
+from pytest_torchcrash.diagnosis import Diagnosis, diagnose
+from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.plugin import deadlines, inner, properties, reports
+from pytest_torchcrash.plugin.deadlines import SupervisedItem
+from pytest_torchcrash.plugin.options import Options, shown
+from pytest_torchcrash.plugin.replay import Replay
+from pytest_torchcrash.record.model import Environment, Target
+from pytest_torchcrash.report import suite, text
+from pytest_torchcrash.study import bench, enrich, trial, verdict
+from pytest_torchcrash.study.bench import Bench
+from pytest_torchcrash.study.results import Result
+from pytest_torchcrash.study.verdict import Verdict
+
+
+class Shared:
+    """What is asked of this interpreter once, and only if a test has need of it."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._collector = enrich.Collector(sys.executable)
+
+    @functools.cached_property
+    def bench(self) -> Bench:
+        return bench.prepare(sys.executable, self.options.cuda)
+
+    def add_environment(self, folder: Path) -> None:
+        self._collector.add_to([folder])
+
+
+class MarkedTest(SupervisedItem):
+    """Stands in for `original`, whose fixtures and body then never run in this process."""
+
+    def __init__(self, *, original: pytest.Item, shared: Shared, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._original, self._shared = original, shared
+        self.own_markers = list(original.own_markers)
+        self.keywords.update(original.keywords)
+        self.extra_keyword_matches = original.extra_keyword_matches
+        if hasattr(original, "obj"):
+            self.obj = original.obj  # for the conditions of skipif and xfail
+        self.replay = Replay()
+
+    def reportinfo(self) -> tuple[Any, int | None, str]:
+        return self._original.reportinfo()
+
+    def runtest(self) -> None:
+        self.replay, self.folder = Replay(), None
+        properties.clear(self)
+        try:
+            self._check()
+        except TorchcrashError as error:
+            raise pytest.fail.Exception(text.inert(str(error)), pytrace=False) from None
+
+    def _check(self) -> None:
+        mark = self.get_closest_marker("torchcrash")
+        settings = marks.read(mark.args if mark else (), mark.kwargs if mark else {}, self.path)
+        asks_torch = settings.gpus or any(row.when != When() for row in settings.expect)
+        target = self._shared.bench if asks_torch else None
+        if target and (obstacle := bench.lack_of_gpus(settings.gpus, target)):
+            (pytest.fail if obstacle.fails else pytest.skip)(obstacle.reason)
+        expected = settings.expectation(target.target if target else Target())
+        folder = self._shared.options.out / _folder_name(str(self.nodeid))
+        diagnosis, replay = self._run(settings, expected, target, folder)
+        as_usual = replay.skipped or expected.outcomes == ("pass",)
+        judged = verdict.judge(expected, diagnosis, None)
+        survived = diagnosis.outcome in ("pass", "error")
+        if as_usual and survived and not replay.is_whole:
+            judged = verdict.restated(judged, "ended its process before it was over")
+        elif as_usual and survived and (judged.holds or not replay.passed):
+            shutil.rmtree(folder, ignore_errors=True)
+            self.replay = replay
+            return
+        self._conclude(judged, replay, folder)
+
+    def _run(
+        self, settings: Settings, expected: Expectation, target: Bench | None, folder: Path
+    ) -> tuple[Diagnosis, Replay]:
+        config = self.config
+        trial.clear(files.writable_folder(folder))
+        with (
+            tempfile.TemporaryDirectory(
+                prefix="torchcrash-", ignore_cleanup_errors=True
+            ) as scratch,
+            trial.seat(settings, target, hasattr(config, "workerinput")) as seat,
+        ):
+            request = {"file": str(self.path), "names": inner.path_within_file(self._original)}
+            Path(scratch, inner.REQUEST_FILE).write_text(json.dumps(request))
+            limits = Limits(
+                timeout=settings.timeout,
+                fair=True,
+                idle=trial.IDLE_SECONDS if "hang" in expected.outcomes else None,
+                deadline=seat.postponed(deadlines.of(self)),
+            )
+            job = Job(
+                command=(sys.executable, "-m", "pytest", *self._arguments(scratch)),
+                folder=str(folder),
+                directory=str(config.invocation_params.dir),
+                variables=seat.variables,
+                limits=limits,
+                environment=Environment(
+                    seat.simulated, target=target.target if target else Target()
+                ),
+                script=str(self.path),
+            )
+            record = isolated.run(job)
+            if config.getoption("capture") == "no":
+                sys.stdout.write(record.output)
+            return diagnose(record), Replay.read(config, Path(scratch, inner.REPORTS_FILE))
+
+    def _arguments(self, scratch: str) -> list[str]:
+        config = self.config
+        # Captured by descriptor, a dying process's last words would die with it.
+        capture = "no" if config.getoption("capture") == "no" else "tee-sys"
+        ours = ["-p", inner.__name__, f"--torchcrash-inner={scratch}", f"--capture={capture}"]
+        ours += ["--no-cov"] * config.pluginmanager.has_plugin("pytest_cov")
+        return [*ours, *map(str, config.invocation_params.args)]
+
+    def _conclude(self, judged: Verdict, replay: Replay, folder: Path) -> None:
+        out, here = self._shared.options.out, self.config.invocation_params.dir
+        result = Result(str(self.nodeid), "", "failed", record=folder.name)
+        result, self.folder = result.with_diagnosis(judged.diagnosis), folder
+        properties.publish(self, result, judged.diagnosis, folder)
+        if judged.holds:
+            return
+        if replay.failure:
+            self.add_report_section("call", "traceback", replay.failure)
+        self._shared.add_environment(folder)
+        account = suite.account("The test", judged, shown(folder, here))
+        account = reports.with_bug_report(account, result, out, here)
+        if judged.excused:
+            self.add_report_section("call", "torchcrash", account)
+            pytest.xfail(f"{judged.change}, but no GPU has confirmed the expectation")
+        pytest.fail(account, pytrace=False)
+
+
+def _folder_name(nodeid: str) -> str:
+    """Readable, and distinct even where ids differ only in what a file name cannot hold."""
+    readable = re.sub(r"[^\w.-]+", "-", nodeid, flags=re.ASCII).strip("-.")[-100:]
+    return f"{readable}-{hashlib.sha256(ascii(nodeid).encode()).hexdigest()[:6]}"

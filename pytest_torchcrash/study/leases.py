@@ -1,0 +1,75 @@
+"""Sharing a machine between runs that go on at once: GPUs, and ports to meet on.
+
+A lease is a lock on a file, so it ends with its holder, however that ends.
+"""
+
+import contextlib
+import os
+import socket
+import tempfile
+import time
+import urllib.parse
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pytest_torchcrash.errors import TorchcrashError, reason
+
+_POLL_SECONDS = 0.05
+
+
+def pool(gpus: int | None) -> list[str]:
+    """The devices that we were given, by index or UUID. `gpus` is how many torch saw, if real."""
+    given = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    return [name for name in given if name][:gpus] or list(map(str, range(gpus or 0)))
+
+
+@contextlib.contextmanager
+def devices(among: Sequence[str], count: int) -> Iterator[dict[str, str]]:
+    """Wait for `count` of the devices, and give the variables that show a run only those."""
+    count = min(count, len(set(among)))
+    with contextlib.ExitStack() as held:
+        mine: list[str] = []
+        # One gathers at a time, so no two ever hold a part each, and none is passed over for ever.
+        with contextlib.ExitStack() as turn:
+            while count and not _take("turn", turn):
+                time.sleep(_POLL_SECONDS)
+            while len(mine) < count:
+                free = (name for name in among if name not in mine and _take(f"gpu-{name}", held))
+                if name := next(free, None):
+                    mine.append(name)
+                else:
+                    time.sleep(_POLL_SECONDS)
+        yield {"CUDA_VISIBLE_DEVICES": ",".join(sorted(mine, key=among.index))} if mine else {}
+
+
+@contextlib.contextmanager
+def port() -> Iterator[dict[str, str]]:
+    """The variables that give torch.distributed, torchrun and Lightning a port of their own."""
+    with contextlib.ExitStack() as held:
+        while True:
+            try:
+                with socket.socket() as probe:
+                    probe.bind(("127.0.0.1", 0))
+                    number = str(probe.getsockname()[1])
+            except OSError:  # a machine without a network has no use for one
+                yield {}
+                return
+            # It is free now, and stays so for seconds while the script imports torch.
+            if _take(f"port-{number}", held):
+                yield {"MASTER_PORT": number, "PET_MASTER_PORT": number}
+                return
+
+
+def _take(name: str, held: contextlib.ExitStack) -> bool:
+    import filelock  # it takes longer to import than a short script takes to run
+
+    folder = Path(tempfile.gettempdir(), f"torchcrash-leases-{os.getuid()}")
+    lock = filelock.FileLock(folder / urllib.parse.quote(name, safe=""))
+    try:
+        folder.mkdir(0o700, exist_ok=True)
+        held.enter_context(lock.acquire(blocking=False))
+    except filelock.Timeout:
+        return False
+    except OSError as error:
+        raise TorchcrashError(f"{folder}: cannot lock a file there: {reason(error)}.") from None
+    return True

@@ -1,6 +1,5 @@
 """The one error that users see."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -15,6 +14,8 @@ def reason(error: OSError) -> str:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or all of them."""
+    import difflib  # every run imports this module
+
     choices = sorted(known)
     if close := difflib.get_close_matches(word, choices, n=1):
         return f'Did you mean "{close[0]}"?'

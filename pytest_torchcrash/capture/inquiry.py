@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import glob
-import importlib.metadata
 import importlib.util
 import json
 import os
@@ -18,20 +17,37 @@ import re
 import runpy
 import sys
 import warnings
-from typing import Any
+from typing import Any, Iterator
 
 MARK = "torchcrash-inquiry:"
 _CONCERNS_TORCH = re.compile(r"torch|numpy|triton|optree|onnx|nvidia-|cuda|nccl|mkl")
 _OPENMP = {"libgomp": "gnu", "libiomp5": "intel", "libomp": "llvm"}
 
 
+def _distributions() -> Iterator[tuple[str, str, str]]:
+    """Each one's name, version and folder. importlib.metadata would take ten times as long."""
+    for entry in sys.path:
+        for path in sorted(glob.glob(os.path.join(glob.escape(entry), "*.*-info"))):
+            stem, suffix = os.path.splitext(os.path.basename(path))
+            name, _, version = stem.partition("-")
+            if suffix == ".egg-info" or "-" in version:
+                name, version = _from_metadata(path) or (name, version.partition("-")[0])
+            if version:
+                yield re.sub(r"[-_.]+", "-", name).lower(), version, path
+
+
+def _from_metadata(path: str) -> tuple[str, str] | None:
+    for file in (os.path.join(path, "METADATA"), os.path.join(path, "PKG-INFO"), path):
+        with contextlib.suppress(OSError, KeyError), open(file, errors="replace") as lines:
+            fields = dict(re.findall(r"(?m)^(Name|Version): *(\S+)", lines.read(4096))[::-1])
+            return fields["Name"], fields["Version"]
+    return None
+
+
 def _packages() -> dict[str, str]:
     found: dict[str, str] = {}
-    for distribution in importlib.metadata.distributions():
-        with contextlib.suppress(Exception):  # one with damaged metadata
-            metadata = distribution.metadata
-            name = re.sub(r"[-_.]+", "-", metadata["Name"]).lower()
-            found.setdefault(name, metadata["Version"].strip())
+    for name, version, _ in _distributions():
+        found.setdefault(name, version)
     return dict(sorted(found.items()))
 
 
@@ -46,9 +62,11 @@ def _from_version_file() -> dict[str, Any]:
 def _installer() -> str | None:
     if glob.glob(os.path.join(glob.escape(sys.prefix), "conda-meta", "pytorch-[0-9]*.json")):
         return "conda"
-    with contextlib.suppress(Exception):
-        named = importlib.metadata.distribution("torch").read_text("INSTALLER") or ""
-        return "conda" if "conda" in named else "pip"
+    for name, _, path in _distributions():
+        if name == "torch":
+            with contextlib.suppress(OSError), open(os.path.join(path, "INSTALLER")) as file:
+                return "conda" if "conda" in file.read() else "pip"
+            return "pip"
     return None
 
 

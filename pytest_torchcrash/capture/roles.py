@@ -121,21 +121,50 @@ def _interpreter(pid: int, program: str, variables: dict[str, str]) -> str | Non
     return found and os.path.normpath(os.path.join(procfs.directory(pid), found))
 
 
+def runs_python(node: Node) -> bool:
+    """Also where it is embedded, or was started under another name."""
+    paths = (region.path for region in ([] if node.interpreter else procfs.regions(node.pid)))
+    return bool(node.interpreter) or any("python" in os.path.basename(path) for path in paths)
+
+
 def uses_torch(node: Node) -> bool:
     node.has_torch = node.has_torch or procfs.has_torch(node.pid)
     return node.has_torch
 
 
-def on_fork(parent: Node, tid: int, child: Node) -> None:
+def on_fork(parent: Node, tid: int, child: Node, shares_memory: bool) -> None:
     """Read the role off the stack of the thread `tid`, which is stopped in the fork."""
-    if not uses_torch(parent):
-        return
+    settle(parent)
+    # A read holds the parent up, and a loader forks in each epoch. A fork keeps its parent's stack,
+    # so there it can wait.
+    if parent.has_workers and not shares_memory:
+        child.unread = True
+    elif uses_torch(parent):
+        _from_launcher(child, parent.pid, tid)
+        parent.has_workers |= child.role == "worker"
+
+
+def _from_launcher(child: Node, pid: int, tid: int) -> None:
     with contextlib.suppress(pystacks.Unreadable, LookupError):
-        if found := launched(pystacks.read(parent.pid)[tid].frames):
+        if found := launched(pystacks.read(pid)[tid].frames):
             child.role, position = found
             child.rank = None
             if child.role == "rank":
-                child.rank = pystacks.read(parent.pid, with_indices=True)[tid].indices[position]
+                child.rank = pystacks.read(pid, with_indices=True)[tid].indices[position]
+
+
+def settle(node: Node) -> None:
+    """Find the role that `on_fork` left open, now that it matters or soon cannot be found."""
+    if not node.unread:
+        return
+    node.unread = False
+    if node.forked and procfs.name(node.pid) == _WORKER_NAME:
+        node.role = "worker"
+    elif node.forked:
+        with contextlib.suppress(pystacks.Unreadable):
+            from_own_stack(node, pystacks.read(node.pid))
+        if node.role == "child":  # its target has returned
+            _from_launcher(node, node.pid, node.pid)
 
 
 def from_own_stack(node: Node, threads: dict[int, PythonThread]) -> None:
@@ -165,6 +194,7 @@ def on_activity(node: Node) -> None:
 
 
 def on_exit(node: Node) -> None:
+    settle(node)
     unnamed = node.role == "child" and not _inherits(node, "worker")
     if unnamed and procfs.name(node.pid) == _WORKER_NAME:
         node.role = "worker"

@@ -1,6 +1,8 @@
 """The thread that goes to the disk while the job runs, so that the wait loop never does."""
 
 import contextlib
+import os
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -15,7 +17,7 @@ from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import Gpu, Record, Target
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.2
 
 
 class Scribe:
@@ -86,6 +88,7 @@ class Scribe:
                 elif self._job.attached:
                     (self._folder / store.SNAPSHOT_REQUEST).unlink()
                     self.snapshot_wanted.set()
+                    os.kill(os.getpid(), signal.SIGCHLD)  # which wakes the wait loop
 
     def _save(self, draft: Draft) -> None:
         self._write(draft, store.RECORD_FILE)

@@ -1,7 +1,6 @@
 """Reading every stack of a process whose threads are stopped."""
 
 import contextlib
-import os
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -20,7 +19,7 @@ from pytest_torchcrash.record.model import FAULTS, Mapping, Signal, Thread
 from pytest_torchcrash.record.stack import NativeFrame, Stack, fold
 
 
-def registers(tid: int) -> Registers | None:
+def _registers(tid: int) -> Registers | None:
     return x86_64.registers(ptrace.register_set(tid))
 
 
@@ -30,7 +29,7 @@ def take(node: Node, fatal: Delivery | None = None, earlier: Delivery | None = N
     `earlier` is the same signal as a handler caught it, if `fatal` looks like its raising again.
     """
     tids = sorted(node.tids, key=lambda tid: (tid != node.pid, tid))
-    states = {tid: state for tid in tids if (state := registers(tid))}
+    states = {tid: state for tid in tids if (state := _registers(tid))}
     reader = next(iter(states), node.pid)  # a thread that has ended has no memory
     node.resources = resources.of(reader)
     regions = procfs.regions(reader)
@@ -51,7 +50,7 @@ def take(node: Node, fatal: Delivery | None = None, earlier: Delivery | None = N
         node.note(f"No native stack for {missing} of its threads, which did not stop.")
     if fatal:
         node.death = _located(fatal.signal, regions)
-    python = _python_stacks(node, regions)
+    python = _python_stacks(node)
     node.threads = tuple(
         Thread(
             tid=tid,
@@ -74,7 +73,7 @@ def _is_still_handling(earlier: Delivery, modules: Modules, memory: Memory) -> b
     """False if the program got over the earlier fault, and now dies of something else."""
     if earlier.signal.name not in FAULTS or not earlier.registers:
         return True
-    state = earlier.signal.tid and registers(earlier.signal.tid)
+    state = earlier.signal.tid and _registers(earlier.signal.tid)
     if not state:
         return False
     walk = unwind(state, modules, memory)
@@ -89,15 +88,8 @@ def _native_stacks(
     return {tid: stack.map(frames.__getitem__) for tid, stack in stacks.items()}
 
 
-def runs_python(node: Node, regions: Iterable[Region] | None = None) -> bool:
-    """Also where it is embedded, or was started under another name."""
-    return bool(node.interpreter) or any(
-        "python" in os.path.basename(region.path) for region in regions or procfs.regions(node.pid)
-    )
-
-
-def _python_stacks(node: Node, regions: Iterable[Region]) -> dict[int, pystacks.PythonThread]:
-    if not runs_python(node, regions):
+def _python_stacks(node: Node) -> dict[int, pystacks.PythonThread]:
+    if not roles.runs_python(node):
         return {}
     try:
         return pystacks.read(node.pid)

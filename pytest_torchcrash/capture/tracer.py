@@ -8,8 +8,9 @@ from collections.abc import Callable, Hashable, Iterator
 
 from msgspec.structs import replace
 
-from pytest_torchcrash.capture import procfs, ptrace, pystacks, resources, roles, signals, snapshot
+from pytest_torchcrash.capture import procfs, ptrace, pystacks, resources, roles, signals
 from pytest_torchcrash.capture.cgroups import OomCounter
+from pytest_torchcrash.capture.native import x86_64
 from pytest_torchcrash.capture.ptrace import Event, Siginfo
 from pytest_torchcrash.capture.signals import REQUESTS
 from pytest_torchcrash.capture.stops import Stop, Stops
@@ -67,7 +68,7 @@ class Tracer:
         return self._root_is_stopped
 
     def python_stacks(self, node: Node) -> Hashable | None:
-        if not snapshot.runs_python(node):
+        if not roles.runs_python(node):
             return None
         try:
             threads = pystacks.read(node.pid)
@@ -80,7 +81,7 @@ class Tracer:
         for node in self._tree.live:
             if not node.death:
                 with _noting(node):
-                    snapshot.take(node)
+                    _take_stacks(node)
 
     def kill(self, chosen: Callable[[Node], bool]) -> None:
         self._recording = False
@@ -111,7 +112,7 @@ class Tracer:
     def _observe(self, stop: Stop, node: Node) -> None:
         match stop.event:
             case Event.FORK | Event.VFORK | Event.CLONE if stop.created:
-                self._on_birth(node, stop.tid, stop.created)
+                self._on_birth(node, stop, stop.created)
             case Event.EXEC:
                 node.caught.clear()
                 roles.on_exec(node)
@@ -123,11 +124,11 @@ class Tracer:
             case Event.SIGNAL if stop.signal != signal.SIGCHLD and not node.death:
                 self._on_signal(node, stop.tid)
 
-    def _on_birth(self, node: Node, tid: int, created: Node) -> None:
+    def _on_birth(self, node: Node, stop: Stop, created: Node) -> None:
         roles.on_activity(node)
         if created is not node and node.interpreter and self._budget.available:
             began = time.process_time()
-            roles.on_fork(node, tid, created)
+            roles.on_fork(node, stop.tid, created, stop.event is Event.VFORK)
             if created.role != "rank":  # ranks are few, and must not go unnamed
                 self._budget.charge(time.process_time() - began)
 
@@ -174,7 +175,7 @@ class Tracer:
             self._on_death(node, tid, delivery, earlier)
 
     def _delivery(self, tid: int, info: Siginfo) -> Delivery:
-        registers = snapshot.registers(tid)
+        registers = x86_64.registers(ptrace.register_set(tid))
         arrival = Signal(
             name=ptrace.signal_name(info.number),
             time=self._tree.now(),
@@ -191,6 +192,7 @@ class Tracer:
 
     def _on_death(self, node: Node, tid: int, fatal: Delivery, earlier: Delivery | None) -> None:
         node.death = fatal.signal
+        roles.settle(node)
         self._tree.news += node.role != "child" or fatal.signal.name in FAULTS
         if not self._deserves_stacks(node, fatal.signal.name):
             return
@@ -198,7 +200,7 @@ class Tracer:
         # A thread left running could exit meanwhile, and that would erase the crash. So the
         # others stay stopped until the signal has killed them.
         self._stops.stop_all(node, already=tid)
-        snapshot.take(node, fatal, earlier)
+        _take_stacks(node, fatal, earlier)
         stops = self._stops.withdraw(node.tids - {tid})
         self._stops.restore(stop for stop in stops if stop.event is Event.EXIT)
         held = [stop for stop in stops if stop.event is not Event.EXIT]
@@ -230,6 +232,14 @@ class Tracer:
                 if any(procfs.state(stop.tid) == "t" for stop in stops):
                     node.death, node.threads = None, ()
                     self._stops.restore(stops)
+
+
+def _take_stacks(
+    node: Node, fatal: Delivery | None = None, earlier: Delivery | None = None
+) -> None:
+    from pytest_torchcrash.capture import snapshot  # a run that passes never loads the unwinder
+
+    snapshot.take(node, fatal, earlier)
 
 
 @contextlib.contextmanager

@@ -40,6 +40,8 @@ class Node:
     directory: str = ""
     has_torch: bool = False
     has_ranks: bool = False
+    has_workers: bool = False
+    unread: bool = False  # its role was not looked for at its birth
     looks: int = 0
     children: int = 0
     tids: set[int] = field(default_factory=set)

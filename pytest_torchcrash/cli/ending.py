@@ -15,10 +15,9 @@ _HANG = 124
 
 def as_in(record: Record) -> NoReturn:
     root = record.processes[0]
-    if record.stop:
-        sys.exit(_HANG)
-    if root.death is None:
-        sys.exit(root.exit_code)
+    if record.stop or root.death is None:
+        # All is written and flushed, and tearing the interpreter down takes a tenth of a short run.
+        os._exit(_HANG if record.stop else root.exit_code or 0)
     by_signal(ptrace.signal_number(root.death.name))
 
 

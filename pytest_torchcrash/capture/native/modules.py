@@ -34,6 +34,18 @@ def _mapped(path: str, identity: tuple[int, ...]) -> Elf:
         return Elf(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
+# The processes of a job run the same code, so what is learnt of one serves the next.
+@functools.lru_cache(maxsize=1 << 14)
+def _row(elf: Elf, offset: int) -> cfi.Row | None:
+    fde = eh_frame.find(elf, offset)
+    return fde and cfi.row_at(fde, offset)
+
+
+@functools.lru_cache(maxsize=64)
+def _known_names(elf: Elf) -> dict[int, str | None]:
+    return {}
+
+
 def _open(*paths: str) -> Elf | None:
     for path in paths:
         with contextlib.suppress(OSError, ValueError, FormatError):
@@ -86,8 +98,7 @@ class Modules:
                 if elf := place.elf:
                     offset = elf.address_of(address - region.start + region.offset)
                     place = place._replace(offset=offset)
-                    fde = eh_frame.find(elf, offset)
-                    place = place._replace(row=fde and cfi.row_at(fde, offset))
+                    place = place._replace(row=_row(elf, offset))
         self._places[address] = place
         return place
 
@@ -106,7 +117,13 @@ class Modules:
                 )
         return self._files[region.path]
 
-    def _names(self, elf: Elf, bias: int, starts: set[int]) -> dict[int, str]:
+    def _names(self, elf: Elf, bias: int, starts: set[int]) -> dict[int, str | None]:
+        known = _known_names(elf)
+        if new := starts - known.keys():
+            known |= dict.fromkeys(new) | self._look_up(elf, bias, new)
+        return known
+
+    def _look_up(self, elf: Elf, bias: int, starts: set[int]) -> dict[int, str]:
         names: dict[int, str] = {}
         with contextlib.suppress(FormatError, OSError):
             names = elf.names(starts)

@@ -1,0 +1,159 @@
+"""What capture costs, each figure side by side with what it is held against.
+
+    python benchmarks/capture/measure.py [job|start|diagnosis|snapshot|memory|pytest|suite]...
+
+Run it on an idle machine, in an environment with torch. `diagnosis` needs gdb and a C compiler.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from pytest_torchcrash.catalog import modes, scripts
+
+HERE, PYTHON = Path(__file__).resolve().parent, sys.executable
+TORCHCRASH = Path(PYTHON).with_name("torchcrash")
+RUN = [TORCHCRASH, "run", "--"]
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+RECURSION = (
+    "void descend(long n) { volatile char pad[40]; pad[0] = n; descend(n + 1); pad[1] = 0; }"
+)
+CHILDREN = """
+    #include <sys/wait.h>
+    #include <unistd.h>
+    int main() { for (int n = 0; n < 100000; n++) { if (!fork()) _exit(0); wait(0); } }
+"""
+
+
+def wall(*command):
+    began = time.perf_counter()
+    subprocess.run(command, check=True, **QUIET)
+    return time.perf_counter() - began
+
+
+def side_by_side(rounds, *measures):
+    """Medians, with the measures taking turns so that a drift reaches each alike."""
+    samples = [[measure() for measure in measures] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+
+def compiled(source, name, *flags):
+    subprocess.run(["cc", *flags, "-xc", "-", "-o", name], input=source, text=True, check=True)
+    return os.path.abspath(name)
+
+
+def job():
+    command = [PYTHON, HERE / "training.py"]
+    bare, ours = side_by_side(7, lambda: wall(*command), lambda: wall(*RUN, *command))
+    print(f"healthy job: {bare:.2f} s bare, {ours:.2f} s supervised, {ours / bare:.3f}×")
+
+
+def start():
+    bare, ours = side_by_side(31, lambda: wall(PYTHON, "-c", "pass"), lambda: wall(*RUN, "true"))
+    print(f"start: {bare * 1e3:.1f} ms for Python, {ours * 1e3:.1f} ms for us, {ours / bare:.1f}×")
+
+
+def until(mark, *command):
+    """Seconds from the victim's crash to the line that starts with `mark`."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+    with subprocess.Popen(command, **pipes) as process:
+        for line in process.stdout:
+            if line.startswith("CRASHING"):
+                crashed = float(line.split()[1])
+            elif line.startswith(mark):
+                process.terminate()
+                return time.monotonic() - crashed
+    raise RuntimeError(f"{command[0]} never printed {mark!r}")
+
+
+def diagnosis():
+    deep = compiled(RECURSION, "deep.so", "-O1", "-shared", "-fPIC", "-fno-inline")
+    gdb = ["gdb", "-nx", "-batch", "-ex", "run", "-ex", "bt", "-ex", "echo DONE\\n", "--args"]
+    for name, arguments in (("shallow", []), ("130,000 frames", [deep])):
+        victim = [PYTHON, HERE / "victim.py", *arguments]
+        theirs, ours = side_by_side(
+            3,
+            lambda victim=victim: until("DONE", *gdb, *victim),
+            lambda victim=victim: until("  Record", *RUN, *victim),
+        )
+        print(f"{name}: gdb {theirs:.2f} s, us {ours:.3f} s, {theirs / ours:.0f}× faster")
+
+
+def snapshot():
+    for count in (16, 32, 64):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        command = [TORCHCRASH, "run", f"--out={count}", "--", PYTHON, HERE / "crowd.py", str(count)]
+        with subprocess.Popen(command, **pipes) as crowd:
+            crowd.stdout.readline()
+            time.sleep(1)
+            seconds = wall(TORCHCRASH, "snapshot", str(count))
+        (saved,) = Path(str(count)).rglob("snapshot.json")
+        processes = json.loads(saved.read_text())["processes"]
+        stacks = [each["threads"][0] for each in processes if each.get("left_running")]
+        whole = sum("native" in stack and "python" in stack for stack in stacks)
+        print(f"snapshot of {whole} processes: {seconds:.2f} s")
+
+
+def peak(*command):
+    """The highest resident size of the supervisor and of its relay, in MB, as the job ends."""
+    relay = "$(cut -d' ' -f1 /proc/$PPID/task/$PPID/children)"
+    then = f'"$@"; cat /proc/$PPID/status /proc/{relay}/status >status'
+    wall(*RUN, "sh", "-c", then, "sh", *command)
+    lines = Path("status").read_text().splitlines()
+    return [int(line.split()[1]) // 1000 for line in lines if line.startswith("VmHWM")]
+
+
+def memory():
+    flood = ["sh", "-c", "yes 'epoch 3 step 1200 loss 0.4172 lr 0.0003' | head -c 5000000000"]
+    for name, command in (("100,000 children", [compiled(CHILDREN, "forks")]), ("5 GB", flood)):
+        began = time.perf_counter()
+        supervisor, relay = peak(*command)
+        seconds = time.perf_counter() - began
+        print(f"{name}: supervisor {supervisor} MB, relay {relay} MB, in {seconds:.0f} s")
+
+
+def pytest():
+    Path("test_one.py").write_text("def test_one(): pass")
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the others' noise would drown it
+    plain = [PYTHON, "-m", "pytest", "test_one.py"]
+    without, loaded = side_by_side(
+        61, lambda: wall(*plain), lambda: wall(*plain, "-p", "pytest_torchcrash.plugin")
+    )
+    del os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"]
+    print(f"pytest: {without * 1e3:.1f} ms without us, {(loaded - without) * 1e3:+.1f} ms with")
+
+
+def suite():
+    """The scripts that ran to an end of their own, against the same ones run bare."""
+    began = time.perf_counter()
+    subprocess.run([PYTHON, "-m", "pytest", "--torchcrash", "--junitxml=junit.xml"], **QUIET)
+    whole = time.perf_counter() - began
+    bare = hangs = 0.0
+    for result in json.loads(Path("torchcrash-results/results.json").read_text())["scripts"]:
+        path = modes.bundled_folder().parent / result["id"]
+        if result.get("outcome") == "hang":
+            record = Path("torchcrash-results", result["record"], "record.json")
+            hangs += json.loads(record.read_text())["duration"]
+        elif "outcome" in result:
+            nproc = scripts.load(path).settings.nproc
+            launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={nproc}"] * bool(nproc)
+            began = time.perf_counter()
+            subprocess.run(
+                ["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", PYTHON, *launcher, path], **QUIET
+            )
+            bare += time.perf_counter() - began
+    print(f"suite: {bare:.0f} s bare, {whole - hangs:.0f} s ours, {(whole - hangs) / bare:.2f}×")
+
+
+if __name__ == "__main__":
+    every = (job, start, diagnosis, snapshot, memory, pytest, suite)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        for measure in every:
+            if not sys.argv[1:] or measure.__name__ in sys.argv:
+                measure()

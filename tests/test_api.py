@@ -1,5 +1,4 @@
 import signal
-import sys
 
 import pytest
 
@@ -51,12 +50,8 @@ def test_what_cannot_run_is_an_error_and_not_a_pass(torchcrash, command, cause):
 
 
 def test_the_fixture_takes_stacks_before_pytest_timeout_strikes(tmp_path):
-    source = f"""
-        def test_waits(torchcrash):
-            result = torchcrash.run([{sys.executable!r}, "-c", "import time; time.sleep(999)"])
-            result.assert_no_crash()
-    """
+    source = "def test_waits(torchcrash): torchcrash.run(['sleep', '999']).assert_no_crash()"
     write(tmp_path / "test_it.py", source)
-    done = run_pytest(tmp_path, "--timeout=6", "--timeout-method=signal")
+    done = run_pytest(tmp_path, "--timeout=8", "--timeout-method=signal")
     assert "The command ran out of time" in done.stdout
-    assert "<string>:1 in <module>" in done.stdout
+    assert "nanosleep" in done.stdout

@@ -33,7 +33,7 @@ def what(result: Result) -> str:
 
 
 def _matrix(labels: list[str], ordered: list[Result]) -> list[str]:
-    cells = {(each.id, each.target): _cell(each) for each in ordered}
+    cells = {(each.id, each.target): cell(each) for each in ordered}
     rows = [
         (script, *(cells.get((script, label), "") for label in labels))
         for script in dict.fromkeys(each.id for each in ordered)
@@ -47,7 +47,7 @@ def _matrix(labels: list[str], ordered: list[Result]) -> list[str]:
     return [*_indented([("", *labels), *rows]), *legend, *[""] * bool(noted), *_indented(noted)]
 
 
-def _cell(result: Result) -> str:
+def cell(result: Result) -> str:
     words = [_STATUS[result.status] if result.status != "passed" else None]
     words += [result.signal or result.outcome]
     words += [f"{result.counts.failed}/{result.runs}" if result.rate else None]

@@ -1,0 +1,150 @@
+"""`torchcrash probe`"""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from pytest_torchcrash.capture import isolated
+from pytest_torchcrash.capture.job import Job, Limits
+from pytest_torchcrash.cli.run import _seconds, _simulation
+from pytest_torchcrash.cli.speech import say
+from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.record.model import Environment
+from pytest_torchcrash.report import phrases, probes, progress, text
+from pytest_torchcrash.study import enrich
+from pytest_torchcrash.study.probe import result
+
+if TYPE_CHECKING:
+    from pytest_torchcrash.study.probe.session import Session
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path, readable=False),
+    default="torchcrash-results",
+    show_default=True,
+    metavar="DIR",
+    help="The record and the result get a folder of their own in here.",
+)
+@click.option(
+    "--budget",
+    type=float,
+    default=900,
+    callback=_seconds,
+    show_default=True,
+    metavar="S",
+    help="Stop after S seconds in all, with what is known by then.",
+)
+@click.option(
+    "--stall",
+    type=float,
+    default=10,
+    callback=_seconds,
+    show_default=True,
+    metavar="S",
+    help="A run that uses no CPU and prints nothing for S seconds has hung.",
+)
+@click.option(
+    "--timeout",
+    type=float,
+    callback=_seconds,
+    metavar="S",
+    help="A run that takes S seconds has hung. For a hang that keeps a CPU busy.",
+)
+@click.option(
+    "--cuda",
+    type=click.Choice(["simulate"]),
+    help="Run on a simulated CUDA runtime, whose kernels compute nothing.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one object in place of the table.")
+@click.argument("command", metavar="-- CMD...", nargs=-1, required=True, type=click.UNPROCESSED)
+def probe(
+    out: Path,
+    budget: float,
+    stall: float,
+    timeout: float | None,
+    cuda: str | None,
+    as_json: bool,
+    command: tuple[str, ...],
+) -> None:
+    """Rerun a failing command with one change at a time, and say which cure it.
+
+    The command runs many times, here, with all its side effects. Its code is not edited. Exits 1
+    if it was not seen to fail.
+    """
+    isolated.require_linux()
+    from pytest_torchcrash.cli import ending, running
+    from pytest_torchcrash.study.probe.session import OutOfTime, Session
+
+    variables = _simulation(command) if cuda else {}
+    folder = running.new_folder(out, command)
+    job = Job(
+        command,
+        str(folder.absolute()),
+        directory=os.getcwd(),
+        variables=variables,
+        limits=Limits(timeout=timeout, fair=True, idle=stall),
+        environment=Environment(simulated=bool(cuda)),
+    )
+    say(
+        f"torchcrash: this runs the command many times, for up to {budget:g} s, with all its side"
+        " effects. Ctrl-C keeps what was measured."
+    )
+    interrupted = False
+    with _progress() as tell:
+        session = Session(job, budget, tell)
+        try:
+            session.run()
+        except OutOfTime:
+            hint = "" if session.diagnosis else ", or --timeout if the command hangs while busy"
+            say(f"torchcrash: the budget of {budget:g} s is spent. Give a larger --budget{hint}.")
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            with contextlib.suppress(OSError):
+                folder.rmdir()  # if no run failed
+    click.echo(result.encode(session.probing) if as_json else _render(session, folder))
+    if interrupted:
+        ending.by_signal(signal.SIGINT)
+    if not session.diagnosis:
+        sys.exit(1)
+    if as_json:
+        say(f"torchcrash: the record is in {folder}")
+    if python := session.interpreter:
+        _add_versions(python, variables, folder)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal, and a line for each run in a log."""
+    with progress.status("Probing") as update:
+        tell = update if sys.stderr and sys.stderr.isatty() else say
+        yield lambda message: tell(f"torchcrash: {message}")
+
+
+def _render(session: "Session", folder: Path) -> str:
+    if not (diagnosis := session.diagnosis):
+        return "\n".join(probes.render(session.probing))
+    mode = f" ({diagnosis.mode.id})" if diagnosis.mode else ""
+    headline = f"{diagnosis.outcome.upper()}  {text.one_line(phrases.headline(diagnosis))}{mode}"
+    record = text.labelled("Record", str(folder), wrap=False)
+    return "\n".join([headline, "", *probes.render(session.probing), *record])
+
+
+def _add_versions(python: str, variables: dict[str, str], folder: Path) -> None:
+    """What a bug report asks for. It comes last, because it is slow."""
+    try:
+        with progress.status("Adding versions and collect_env to the record. Ctrl-C skips it."):
+            enrich.add_target(python, variables, [folder], import_torch=True)
+            enrich.add_collect_env(python, [folder])
+    except KeyboardInterrupt:
+        pass
+    except TorchcrashError as error:
+        say(f"torchcrash: {error}")

@@ -1,0 +1,52 @@
+"""What probing found, as plain text for the terminal and for the bug report."""
+
+import textwrap
+
+from pytest_torchcrash.report import phrases, text
+from pytest_torchcrash.report.findings import Finding
+from pytest_torchcrash.study.probe.result import Probing
+
+
+def render(probing: Probing) -> list[str]:
+    lines = [*(f"  {line}" for line in table(probing)), ""] if probing.failed else []
+    for label, paragraph, _ in findings(probing) + left_out(probing):
+        lines += text.labelled(label, paragraph)
+    return lines
+
+
+def cells(probing: Probing) -> list[tuple[str, str, str]]:
+    """The change, the verdict and the evidence. The first row is the unchanged command's."""
+    mark = " (simulated CUDA)" if probing.simulated else ""
+    rows = [("unchanged", "fails", f"failed {probing.failed} of {probing.runs}{mark}")]
+    rows += [(row.name, row.verdict, row.detail) for row in probing.probes]
+    return [(text.one_line(name), verdict, text.one_line(said)) for name, verdict, said in rows]
+
+
+def table(probing: Probing) -> list[str]:
+    rows = cells(probing)
+    room = text.WIDTH - 6 - sum(max(len(row[column]) for row in rows) for column in (0, 1))
+    wrapped = [
+        ("", "", line) if at else (name, verdict, line)
+        for name, verdict, said in rows
+        for at, line in enumerate(
+            textwrap.wrap(said, max(room, 20), break_on_hyphens=False) or [""]
+        )
+    ]
+    return text.table(wrapped)
+
+
+def findings(probing: Probing) -> list[Finding]:
+    found = [Finding("Implies", probing.conclusion)]
+    if origin := probing.origin:
+        place = f"{origin.file}:{origin.line}. " if origin.file else ""
+        found.append(Finding("Origin", place + origin.detail))
+    return found
+
+
+def left_out(probing: Probing) -> list[Finding]:
+    by_reason: dict[str, list[str]] = {}
+    for name, why in probing.left_out.items():
+        by_reason.setdefault(why, []).append(name)
+    told = "; ".join(f"{', '.join(names)} ({why})" for why, names in by_reason.items())
+    simulated = Finding("Note", f"The probes ran {phrases.SIMULATED}.")
+    return [Finding("Left out", told)] * bool(told) + [simulated] * probing.simulated

@@ -1,0 +1,1 @@
+"""Rerunning a failing command with one change at a time, and tracing where a failure began."""

@@ -1,0 +1,78 @@
+"""What probing found, and its file beside the record."""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from pytest_torchcrash import files
+from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.record.model import Outcome
+
+FORMAT_VERSION = 1
+PROBE_FILE = "probe.json"
+_LIMIT_MIB = 1
+
+Verdict = Literal["cures", "still fails", "fails differently", "no effect", "undecided", "not run"]
+
+
+class Row(msgspec.Struct, frozen=True):
+    """One probe. `outcome` is that of its last run, and null if none came to an end."""
+
+    name: str
+    outcome: Outcome | None
+    cures: bool
+    verdict: Verdict
+    detail: str
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """Where the mistake is. The file and line are null if only the objects were found."""
+
+    file: str | None
+    line: int | None
+    detail: str
+
+
+class Probing(msgspec.Struct, frozen=True):
+    """`failed` and `runs` count the unchanged command. `left_out` has the reason for each name."""
+
+    version: int
+    simulated: bool
+    failed: int
+    runs: int
+    probes: tuple[Row, ...]
+    left_out: dict[str, str]
+    origin: Origin | None
+    conclusion: str
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def encode(probing: Probing) -> str:
+    return msgspec.json.format(msgspec.json.encode(probing), indent=1).decode()
+
+
+def save(probing: Probing, folder: Path) -> None:
+    files.write_atomically(folder / PROBE_FILE, f"{encode(probing)}\n".encode())
+
+
+def beside(record_file: Path | None) -> Probing | None:
+    """The result in a record's folder, if it was probed."""
+    if record_file is None:
+        return None
+    path = record_file.with_name(PROBE_FILE)
+    # In a stranger's folder, a link could lead to any file of ours.
+    if path.is_symlink() or not path.is_file():
+        return None
+    text = files.read_text(path, _LIMIT_MIB)
+    try:
+        if msgspec.json.decode(text, type=_Versioned).version > FORMAT_VERSION:
+            raise TorchcrashError(f"{path}: a later release wrote it. Upgrade pytest-torchcrash.")
+        return msgspec.json.decode(text, type=Probing)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise TorchcrashError(
+            f"{path}: not a result of torchcrash probe ({error}). Remove it, or probe again."
+        ) from None

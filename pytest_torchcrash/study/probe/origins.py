@@ -9,7 +9,6 @@ import msgspec
 
 from pytest_torchcrash.diagnosis import Diagnosis
 from pytest_torchcrash.files import encodable
-from pytest_torchcrash.record.model import Record
 from pytest_torchcrash.study.probe.experiments import FREEZE
 from pytest_torchcrash.study.probe.injected import notes
 from pytest_torchcrash.study.probe.result import Origin
@@ -49,7 +48,7 @@ def tracer_for(diagnosis: Diagnosis, cures: Collection[str]) -> str | None:
 
 
 def read(tracer: str, run: Run, original: Diagnosis) -> Origin | None:
-    """None unless the traced run failed as the original did, and its notes say where."""
+    """None unless the traced run failed too, and its notes say where."""
     with contextlib.suppress(msgspec.DecodeError):  # it died as it wrote the note
         return (_of_chain if tracer == notes.CHAIN else _of_garbage)(run, original)
     return None
@@ -75,8 +74,8 @@ def _of_chain(run: Run, original: Diagnosis) -> Origin | None:
 
 def _of_garbage(run: Run, original: Diagnosis) -> Origin | None:
     freeing = {pid: int(at) for pid, at in run.by_process(notes.FREEING).items() if at.isdecimal()}
-    pid = _victim(run.diagnosis.record, freeing, original)
-    if pid is None or not run.failed:
+    pid = _victim(run.diagnosis, freeing)
+    if pid is None:
         return None
     garbage = msgspec.json.decode(run.by_process(notes.GARBAGE).get(pid, ""), type=_Garbage)
     things, culprit = garbage.things, freeing[pid]
@@ -96,14 +95,12 @@ def _of_garbage(run: Run, original: Diagnosis) -> Origin | None:
     return _origin(made.lines if made else (), detail, original)
 
 
-def _victim(record: Record, freeing: Collection[int], original: Diagnosis) -> int | None:
-    """One that died as the original did, or else, if that was no fault, one that got stuck."""
-    failure = original.failure
-    signal = failure.signal if failure and failure.kind == "fault" else None
-    for process in record.processes:
-        if process.pid in freeing and signal in (None, process.death and process.death.name):
-            return process.pid
-    return None
+def _victim(diagnosis: Diagnosis, freeing: Collection[int]) -> int | None:
+    """The process that died of a fault as it freed something. With no fault, one that stuck."""
+    failure = diagnosis.failure
+    if failure and (failure.kind == "fault" or failure.process.pid in freeing):
+        return failure.process.pid if failure.process.pid in freeing else None
+    return min(freeing, default=None) if failure else None
 
 
 def _holding(links: Sequence[tuple[int, str, int]], held: int) -> tuple[list[_Step], list[_Step]]:

@@ -72,7 +72,7 @@ def follow(torch: Any) -> None:
     class Follower(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = func(*args, **(kwargs or {}))
-            look_at(args[:1] if result is None else result)  # __setitem__ returns nothing
+            look_at(result)
             return result
 
     function = torch.autograd.Function
@@ -83,11 +83,16 @@ def follow(torch: Any) -> None:
         look_at(result)
         return result
 
+    def set_item(original: Any, tensor: Any, index: Any, value: Any) -> None:
+        original(tensor, index, value)  # which returns no tensor, and in 1.13 passes modes by
+        look_at(tensor)
+
     def run_thread(original: Any, thread: Any) -> None:
         with Follower():
             original(thread)
 
     function.apply = classmethod(apply)
+    hooks.around(torch.Tensor, "__setitem__", set_item)
     hooks.around(threading.Thread, "_bootstrap_inner", run_thread)
     Follower().__enter__()
 

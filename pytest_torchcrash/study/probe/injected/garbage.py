@@ -38,7 +38,7 @@ def _examine() -> None:
 
 def _has_destructor(kind: type) -> bool:
     """Whether freeing an object of this type runs an extension's code, or a __del__."""
-    return any(
+    return not issubclass(kind, type) and any(
         base.__module__ not in _PLAIN
         and (
             "__del__" in vars(base)

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pytest_torchcrash.capture import isolated
-from pytest_torchcrash.capture.job import Job, Limits
+from pytest_torchcrash.capture.job import Job, Limits, require_posix
 from pytest_torchcrash.cli.run import _seconds, _simulation
 from pytest_torchcrash.cli.speech import say
-from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.errors import TorchcrashError, reason
 from pytest_torchcrash.record.model import Environment
 from pytest_torchcrash.report import phrases, probes, progress, text
 from pytest_torchcrash.study import enrich
@@ -43,7 +42,7 @@ if TYPE_CHECKING:
     help="Stop after S seconds in all, with what is known by then.",
 )
 @click.option(
-    "--stall",
+    "--idle",
     type=float,
     default=10,
     callback=_seconds,
@@ -68,7 +67,7 @@ if TYPE_CHECKING:
 def probe(
     out: Path,
     budget: float,
-    stall: float,
+    idle: float,
     timeout: float | None,
     cuda: str | None,
     as_json: bool,
@@ -79,18 +78,22 @@ def probe(
     The command runs many times, here, with all its side effects. Its code is not edited. Exits 1
     if it was not seen to fail.
     """
-    isolated.require_linux()
+    require_posix()
     from pytest_torchcrash.cli import ending, running
     from pytest_torchcrash.study.probe.session import OutOfTime, Session
 
+    try:
+        directory = os.getcwd()
+    except OSError as error:
+        raise TorchcrashError(f"The current directory cannot be used: {reason(error)}.") from None
     variables = _simulation(command) if cuda else {}
     folder = running.new_folder(out, command)
     job = Job(
         command,
         str(folder.absolute()),
-        directory=os.getcwd(),
+        directory=directory,
         variables=variables,
-        limits=Limits(timeout=timeout, fair=True, idle=stall),
+        limits=Limits(timeout=timeout, fair=True, idle=idle),
         environment=Environment(simulated=bool(cuda)),
     )
     say(

@@ -16,6 +16,7 @@ from pytest_torchcrash.record.store import LIMIT_MIB, OUTPUT_FILE, RECORD_FILE
 from pytest_torchcrash.report import text, wording
 from pytest_torchcrash.report.markdown import bug_report, markup
 from pytest_torchcrash.report.subject import Run, Subject
+from pytest_torchcrash.study.probe import result as probed
 
 LIMIT = 25_000_000  # GitHub's, for an attachment
 OUTPUT_BUDGET = 16 << 20  # characters, for all runs together: a run keeps at most half of that
@@ -99,6 +100,8 @@ def _files(run: Run, room: int) -> dict[str, str]:
     encoded = msgspec.json.format(msgspec.json.encode(record), indent=1).decode()
     output = _ends(run.output, room).replace("\r\n", "\n").replace("\r", "\n")
     found = {RECORD_FILE: encoded + "\n", OUTPUT_FILE: text.inert(output)}
+    if run.probing:
+        found[probed.PROBE_FILE] = probed.encode(run.probing) + "\n"
     if record.script:
         found[_script_name(record.script.path)] = record.script.text
     return found

@@ -12,6 +12,7 @@ from pytest_torchcrash.report import archive, page, progress, subject, text, wor
 from pytest_torchcrash.report.markdown import bug_report
 from pytest_torchcrash.report.subject import Source, Subject
 from pytest_torchcrash.study import inputs, results
+from pytest_torchcrash.study.probe import result as probed
 
 _MARKDOWN, _PAGE, _ZIP = ".md", ".html", ".zip"
 
@@ -59,7 +60,8 @@ def _read(path: Path, with_output: bool, redact: bool, tell: Callable[[str], Non
     for record, file in loaded:
         folder = file.parent.relative_to(path).as_posix() if file and is_folder else "."
         output = archive.whole_output(file, len(loaded)) if with_output else None
-        sources.append(Source(record, "" if folder == "." else files.encodable(folder), output))
+        name = "" if folder == "." else files.encodable(folder)
+        sources.append(Source(record, name, output, probing=probed.beside(file)))
     tell(f"{'Redacting' if redact else 'Diagnosing'} {len(loaded)} run{'s' * (len(loaded) > 1)}")
     return subject.prepare(sources, results.load(path) if is_suite else None, redact)
 

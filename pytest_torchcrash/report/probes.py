@@ -6,15 +6,17 @@ from pytest_torchcrash.report import phrases, text
 from pytest_torchcrash.report.findings import Finding
 from pytest_torchcrash.study.probe.result import Probing
 
+CAPTION = "Rerun with one change at a time"
+
 
 def render(probing: Probing) -> list[str]:
     lines = [*(f"  {line}" for line in table(probing)), ""] if probing.failed else []
-    for label, paragraph, _ in findings(probing) + left_out(probing):
+    for label, paragraph, _ in findings(probing) + _remarks(probing):
         lines += text.labelled(label, paragraph)
     return lines
 
 
-def cells(probing: Probing) -> list[tuple[str, str, str]]:
+def _cells(probing: Probing) -> list[tuple[str, str, str]]:
     """The change, the verdict and the evidence. The first row is the unchanged command's."""
     mark = " (simulated CUDA)" if probing.simulated else ""
     rows = [("unchanged", "fails", f"failed {probing.failed} of {probing.runs}{mark}")]
@@ -23,7 +25,7 @@ def cells(probing: Probing) -> list[tuple[str, str, str]]:
 
 
 def table(probing: Probing) -> list[str]:
-    rows = cells(probing)
+    rows = _cells(probing)
     room = text.WIDTH - 6 - sum(max(len(row[column]) for row in rows) for column in (0, 1))
     wrapped = [
         ("", "", line) if at else (name, verdict, line)
@@ -36,14 +38,14 @@ def table(probing: Probing) -> list[str]:
 
 
 def findings(probing: Probing) -> list[Finding]:
-    found = [Finding("Implies", probing.conclusion)]
+    found = [Finding("Probes", probing.conclusion)]
     if origin := probing.origin:
         place = f"{origin.file}:{origin.line}. " if origin.file else ""
         found.append(Finding("Origin", place + origin.detail))
     return found
 
 
-def left_out(probing: Probing) -> list[Finding]:
+def _remarks(probing: Probing) -> list[Finding]:
     by_reason: dict[str, list[str]] = {}
     for name, why in probing.left_out.items():
         by_reason.setdefault(why, []).append(name)

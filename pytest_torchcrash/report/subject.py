@@ -8,9 +8,11 @@ from pytest_torchcrash.catalog.modes import Mode
 from pytest_torchcrash.diagnosis import Diagnosis, by_job, diagnose
 from pytest_torchcrash.record.model import Record, Target
 from pytest_torchcrash.report import redaction
+from pytest_torchcrash.study.probe.result import Probing
 from pytest_torchcrash.study.results import Result, Results, reading_order
 
-_Content = tuple[list[tuple[Record, str, str | None]], list[tuple[str, Target]], list[Result]]
+_Evidence = tuple[Record, str, str | None, Probing | None]
+_Content = tuple[list[_Evidence], list[tuple[str, Target]], list[Result]]
 
 
 class Source(NamedTuple):
@@ -23,6 +25,7 @@ class Source(NamedTuple):
     folder: str = ""
     output: str | None = None
     modes: tuple[Mode, ...] | None = None
+    probing: Probing | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Run:
     diagnosis: Diagnosis
     result: Result | None
     output: str
+    probing: Probing | None = None
 
     @property
     def record(self) -> Record:
@@ -106,7 +110,7 @@ class Subject:
 def prepare(sources: Sequence[Source], results: Results | None, redact: bool = True) -> Subject:
     results = results or Results(0, {}, [])
     content: _Content = (
-        [(source.record, source.folder, source.output) for source in sources],
+        [(source.record, source.folder, source.output, source.probing) for source in sources],
         list(results.targets.items()),
         results.scripts,
     )
@@ -121,11 +125,11 @@ def prepare(sources: Sequence[Source], results: Results | None, redact: bool = T
     every: list[Run] = []
     alone = [diagnose(each[0], source.modes) for source, each in zip(sources, records, strict=True)]
     jobs = by_job(alone)
-    for source, (record, folder, output) in zip(sources, records, strict=True):
+    for source, (record, folder, output, probing) in zip(sources, records, strict=True):
         result = judged.get(source.folder)
         diagnosis = jobs.get(len(every), alone[len(every)])
         name = result.id if result else folder or _name(record)
-        every.append(Run(len(every) + 1, name, diagnosis, result, output or record.output))
+        every.append(Run(len(every) + 1, name, diagnosis, result, output or record.output, probing))
         runs[source.folder] = every[-1]
     labels = list(results.targets)
     rows: dict[str, Row] = {}

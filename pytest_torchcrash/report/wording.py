@@ -8,7 +8,7 @@ from pytest_torchcrash.catalog.expectations import satisfies
 from pytest_torchcrash.diagnosis import Diagnosis
 from pytest_torchcrash.diagnosis.failure import Failure
 from pytest_torchcrash.record.model import Record, Target
-from pytest_torchcrash.report import findings, phrases, text
+from pytest_torchcrash.report import findings, phrases, probes, text
 from pytest_torchcrash.report.findings import Finding
 from pytest_torchcrash.report.subject import Cell, Column, Run
 from pytest_torchcrash.study.results import Result
@@ -73,6 +73,7 @@ def paragraphs(run: Run) -> list[Finding]:
     }
     found = [Finding(label, said) for label, said in added.items() if said]
     found += findings.of(diagnosis)
+    found += probes.findings(run.probing) if run.probing else []
     found += [Finding("Suspect", said) for said in (result.suspicions if result else ())]
     if diagnosis.mode and (release := diagnosis.mode.about.fixed_in):
         torch = run.record.environment.target.torch

@@ -82,6 +82,7 @@ def render(subject: Subject, form_name: str = "pytorch") -> Fitted:
         f"**{outcome}.** {markup.prose(wording.headline(run.diagnosis))}",
         found.backtrace,
         found.findings,
+        found.probes,
         f"In all, {subject.count}." if subject.runs[1:] and not subject.rows else "",
         _upstream(run, form.links),
     ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pytest_torchcrash.diagnosis import Diagnosis, hangs
 from pytest_torchcrash.record.model import Record
-from pytest_torchcrash.report import listing, phrases, stacks, terminal, text, wording
+from pytest_torchcrash.report import listing, phrases, probes, stacks, terminal, text, wording
 from pytest_torchcrash.report.markdown import markup
 from pytest_torchcrash.report.markdown.document import Block
 from pytest_torchcrash.report.subject import Run, Subject
@@ -22,6 +22,7 @@ _CPU_TRIVIA = re.compile(
 @dataclass(frozen=True)
 class Evidence:
     findings: Block
+    probes: Block
     backtrace: Block
     python: Block
     native: Block
@@ -53,6 +54,7 @@ class Evidence:
             (self.script, 0),
             (self.environment, 12),
             (self.command, 1),
+            (self.probes, 12),
             (self.backtrace, 24),
             (self.findings, 6),
         ]
@@ -63,10 +65,12 @@ def gather(run: Run, subject: Subject) -> Evidence:
     short = terminal.backtrace(failure, record) if failure else []
     python = listing.lines(listing.python(failure.python, record), True) if failure else []
     native = listing.lines(listing.native(failure.native), False) if failure else []
+    probed = probes.table(run.probing) if run.probing else []
     collected = _lines(record.environment.collect_env or "")
     trivia = [at for at, line in enumerate(collected) if _CPU_TRIVIA.match(line)]
     return Evidence(
         findings=Block("the diagnosis", _findings(run), None),
+        probes=Block("the probes", probed, caption=f"{probes.CAPTION}:"),
         backtrace=Block("the short stack", short),
         python=_folded("the Python stack", python, "Python stack, innermost first"),
         native=_folded("the native stack", native, "Native stack, innermost first"),

@@ -7,7 +7,7 @@ import jinja2
 import markupsafe
 
 from pytest_torchcrash import __version__
-from pytest_torchcrash.report import summary, text, wording
+from pytest_torchcrash.report import probes, summary, text, wording
 from pytest_torchcrash.report.page import threads, timeline
 from pytest_torchcrash.report.subject import Subject
 
@@ -34,6 +34,7 @@ def _template() -> jinja2.Template:
     environment.globals.update(
         wording=wording,
         what=summary.what,
+        probes=probes,
         threads=threads,
         timeline=timeline,
         last_lines=functools.partial(text.last_lines, count=_OUTPUT_LINES),

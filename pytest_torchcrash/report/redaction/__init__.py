@@ -23,6 +23,7 @@ Data = TypeVar("Data")
 
 # Fields are redacted unless they are named here, so a new one is safe from the start.
 _WORDS_OF_OURS = {"role", "status", "outcome", "change", "signal", "code", "permissions", "began"}
+_WORDS_OF_OURS |= {"verdict"}
 _VERSIONS = {"torchcrash", "python", "torch", "lightning", "cuda", "cudnn", "nccl", "driver"}
 _SYMBOLS = {"function", "signature"}
 _CODE = {"text", "source"}

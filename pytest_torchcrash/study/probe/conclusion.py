@@ -59,8 +59,8 @@ def _finding(series: Series, unchanged: Sequence[Run]) -> str | None:
     if not (series.runs and series.runs[-1].failed):
         return None
     name, run = series.probe.name, series.runs[-1]
-    frame = verdicts.users_line(run.diagnosis)
-    where = f" at {frame.file.rpartition('/')[2]}:{frame.line}" if frame else ""
+    line = verdicts.place(run.diagnosis)
+    where = f" at {line}" if line else ""
     if said := verdicts.finding(series, unchanged):
         return f'With {name} it fails{where}, and says "{said}".'
     if name == _BLOCKING and where and run.saw(name, notes.CHANGED):

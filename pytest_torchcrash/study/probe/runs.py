@@ -89,14 +89,16 @@ def _first_line(path: Path) -> str:
 def _stack_size() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
     wanted = max(_LARGE_STACK, 4 * soft)
-    return wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    # Where the hard limit leaves little room, the run will say that the change had no effect.
+    return min(wanted, hard) if 0 < 2 * soft <= hard else wanted
 
 
 @contextlib.contextmanager
 def _larger_stack() -> Iterator[None]:
     """For the command to inherit: glibc sizes the stacks of threads by the limit at the start."""
     limits = resource.getrlimit(resource.RLIMIT_STACK)
-    resource.setrlimit(resource.RLIMIT_STACK, (_stack_size(), limits[1]))
+    with contextlib.suppress(ValueError):  # above the hard limit
+        resource.setrlimit(resource.RLIMIT_STACK, (_stack_size(), limits[1]))
     try:
         yield
     finally:

@@ -1,6 +1,7 @@
 """What the runs of a probe say, beside those of the unchanged command."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -96,7 +97,7 @@ def _new_error(run: Run, unchanged: Sequence[Run]) -> str | None:
     known = {error.type for output in outputs for error in tracebacks.parse(output)}
     printed = tracebacks.parse(run.diagnosis.record.output)
     new = (error for error in printed if error.fatal and error.type not in known)
-    return next((error.summary[:_MAX_QUOTE] for error in new), None)
+    return next((_quote(error.summary) for error in new), None)
 
 
 def account(diagnosis: Diagnosis) -> str:
@@ -108,16 +109,29 @@ def account(diagnosis: Diagnosis) -> str:
     words = [what or (failure.error.type if failure.error else f"exit {failure.process.exit_code}")]
     if failure.role:
         words.append(f"in {failure.role}")
-    if frame := users_line(diagnosis):
-        words.append(f"at {frame.file.rpartition('/')[2]}:{frame.line}")
+    if line := place(diagnosis):
+        words.append(f"at {line}")
     if diagnosis.mode:
         words.append(f"({diagnosis.mode.id})")
     elif failure.error and (message := failure.error.summary.partition(": ")[2]):
-        words.append(f"({message[:_MAX_QUOTE]})")
+        words.append(f"({_quote(message)})")
     return " ".join(words)
 
 
-def users_line(diagnosis: Diagnosis) -> PythonFrame | None:
+def _quote(said: str) -> str:
+    """Cut between words, or half of a secret would be left that redaction does not know."""
+    return textwrap.shorten(
+        said, _MAX_QUOTE, placeholder=" …", break_on_hyphens=False, break_long_words=False
+    )
+
+
+def place(diagnosis: Diagnosis) -> str | None:
+    """The user's own line in a failure."""
+    frame = _users_frame(diagnosis)
+    return f"{frame.file.rpartition('/')[2]}:{frame.line}" if frame else None
+
+
+def _users_frame(diagnosis: Diagnosis) -> PythonFrame | None:
     stack = diagnosis.failure.python.frames if diagnosis.failure else ()
     own = (frame for frame in stack if frames.is_users(frame, diagnosis.record))
     return next((frame for frame in own if not frame.file.startswith(str(INJECTED))), None)
@@ -131,4 +145,4 @@ def finding(series: Series, unchanged: Sequence[Run]) -> str | None:
     found = re.search(pattern, series.runs[-1].diagnosis.record.output)
     if not found or any(re.search(pattern, run.diagnosis.record.output) for run in unchanged):
         return None
-    return found[0].strip()[:_MAX_QUOTE]
+    return _quote(found[0])

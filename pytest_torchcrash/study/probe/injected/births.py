@@ -5,6 +5,7 @@ Tracing makes a large import many times slower, so it pauses for those.
 
 from __future__ import annotations
 
+import builtins
 import gc
 import sys
 import threading
@@ -28,12 +29,14 @@ if sys.version_info[:2] == (3, 11):
 
 _earlier: dict[int, tuple[type, tuple[places.Place, ...]]] = {}
 _retired: list[object] = []
+_modules = 0
 _loaded: int | None = None  # modules so far, within the import of a library
 
 
 def trace() -> None:
     resume()
-    gc.callbacks.append(lambda phase, _: phase == "stop" and _retire_untraced())
+    gc.callbacks.append(_on_collection)
+    hooks.around(builtins, "__import__", _import)
     machinery = sys.modules["_frozen_importlib"]
     if hasattr(machinery, "_load_unlocked"):
         hooks.around(machinery, "_load_unlocked", _load)
@@ -44,11 +47,33 @@ def resume() -> None:
     _retire_untraced()
 
 
+def _on_collection(phase: str, _: object) -> None:
+    if phase == "stop":
+        _retire_untraced()
+
+
+def _import(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    global _modules
+    module = original(*args, **kwargs)
+    if _modules != len(sys.modules) and places.kind(_importer()) == places.USERS:
+        _modules = len(sys.modules)
+        _retire_untraced()
+    return module
+
+
+def _importer() -> str:
+    caller = sys._getframe(2).f_back  # past _import and its wrapper
+    return caller.f_code.co_filename if caller else "<none>"
+
+
 def _retire_untraced() -> None:
-    """Python reuses the memory of lists and dicts, and what was untraced would stay so."""
+    """Python reuses the memory of lists and dicts, and what was untraced would stay so.
+
+    Imports and collections are what frees most of it.
+    """
     if tracemalloc.is_tracing():
-        for make in (lambda: [], lambda: {}):
-            spare = [make() for _ in range(_FREE_LIST)]
+        for make in (list, dict):
+            spare: list[object] = [make() for _ in range(_FREE_LIST)]
             _retired.extend(each for each in spare if not _trace(each))
 
 

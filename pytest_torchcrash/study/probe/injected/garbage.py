@@ -74,7 +74,7 @@ def _write_down() -> dict[int, Any]:
 def _name(value: Any) -> str:
     kind, tensor = type(value), getattr(sys.modules.get("torch"), "Tensor", None)
     if kind in (types.FunctionType, types.GeneratorType):
-        return f"{kind.__name__} {value.__name__}"
+        return f"{kind.__name__} {value.__name__}()"
     if tensor and issubclass(kind, tensor):
         try:
             with sys.modules["torch"]._C.DisableTorchFunction():

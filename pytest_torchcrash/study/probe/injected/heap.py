@@ -45,7 +45,9 @@ def held_by(holder: Any) -> list[tuple[str, Any]]:
 
 
 def _subscript(key: object) -> str:
-    return f"[{repr(key)[:_MAX_KEY]}]" if type(key) in (str, int) else "[…]"
+    """Whole or not at all: redaction would not know the first half of a secret."""
+    is_short = (type(key) is str and len(key) <= _MAX_KEY) or (type(key) is int and abs(key) < 1e9)
+    return f"[{key!r}]" if is_short else "[…]"
 
 
 def _attributes(holder: Any) -> dict[str, Any]:

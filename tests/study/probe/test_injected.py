@@ -101,15 +101,12 @@ def test_a_loader_pins_nothing(tmp_path, cuda_build):
 
 OVERRUN = """
     import ctypes
-    library = {library}
-    allocate, free = library.{prefix}alloc, library.{free}
+    allocate, free = ctypes.pythonapi.PyMem_RawMalloc, ctypes.pythonapi.PyMem_RawFree
     allocate.restype, free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
     block = allocate(20)
     ctypes.memset(block + 20, ctypes.string_at(block + 20, 1)[0] ^ 0x55, 1)
     free(block)
 """
-IN_PYTHON = OVERRUN.format(library="ctypes.pythonapi", prefix="PyMem_M", free="PyMem_Free")
-IN_C = OVERRUN.format(library="ctypes.CDLL(None)", prefix="m", free="free")
 
 
 @pytest.mark.parametrize(
@@ -117,8 +114,8 @@ IN_C = OVERRUN.format(library="ctypes.CDLL(None)", prefix="m", free="free")
     [
         ("anomaly mode", TORCH_PROGRAM, "nan", "Error detected in SqrtBackward0"),
         ("sparse invariants", TORCH_PROGRAM, "bad_index", "size is inconsistent with indices"),
-        ("PYTHONMALLOC=debug", IN_PYTHON, "", "Fatal Python error: _PyMem_DebugRawFree"),
-        ("malloc checks", IN_C, "", "free(): invalid pointer"),
+        ("PYTHONMALLOC=debug", OVERRUN, "", "Fatal Python error: _PyMem_DebugRawFree"),
+        ("malloc checks", OVERRUN, "", "free(): invalid pointer"),
     ],
     ids=["anomaly", "sparse", "python", "malloc"],
 )

@@ -149,9 +149,9 @@ def test_the_chain_to_blame_is_the_one_that_is_freed_and_not_the_longest(tmp_pat
 @needs_old_torch
 def test_the_write_is_blamed_among_other_ops_and_when_the_crash_comes_at_exit(tmp_path):
     source = """
-    out = torch.zeros(2)
+    out, state = torch.zeros(2, 2), weight
     for at in range(9000):
-        state = torch.tanh(out[0].clone() + weight[0])
+        state = torch.tanh(state + weight)  # a longer chain, but one that is freed in a loop
         out[1] = state  # origin
     del state
     """

@@ -1,8 +1,10 @@
 """Following autograd chains as they grow, to name the one whose freeing kills the process.
 
-Each node carries, in its metadata, what lies on the longest path below it. Nothing here holds a
-node or a tensor, so they are freed when and how they would have been. A tensor's weak references
-are told just before its graph is freed, so the last one told is the one to blame.
+Each node carries, in its metadata, what lies on the deepest path below it. Torch frees most nodes
+in a loop and writes into slices by recursion, so a path with more of those is the deeper.
+
+Nothing here holds a node or a tensor, so they are freed when and how they would have been. A
+tensor's weak references are told just before its graph is freed, so the last one told is to blame.
 """
 
 from __future__ import annotations
@@ -19,24 +21,25 @@ from . import hooks, notes, places
 
 _LONG = 256  # nodes: no shorter chain overflows even a thread's small stack
 _BATCH = 32
-_KEY = "torchcrash"
+_KEY, _WRITE = "torchcrash", "CopySlices"
 
 
 class _Path(NamedTuple):
     """A maker is a kind of node with the lines that made it. `counts` leaves out `recent`."""
 
+    writes: int
     length: int
     counts: Counter[Any]
     recent: tuple[Any, ...]
     leader: Any
 
     def extended(self, maker: Any) -> _Path:
-        recent = (*self.recent, maker)
+        writes, recent = self.writes + (maker[0] == _WRITE), (*self.recent, maker)
         if len(recent) < _BATCH:  # a count of its own for every node would fill the memory
-            return _Path(self.length + 1, self.counts, recent, self.leader)
+            return _Path(writes, self.length + 1, self.counts, recent, self.leader)
         counts = self.counts.copy()
         counts.update(recent)
-        return _Path(self.length + 1, counts, (), max(counts.items(), key=_weight)[0])
+        return _Path(writes, self.length + 1, counts, (), max(counts.items(), key=_weight)[0])
 
     def note(self) -> str:
         node, lines = self.leader
@@ -45,13 +48,13 @@ class _Path(NamedTuple):
 
 
 def _weight(counted: tuple[Any, int]) -> tuple[bool, int]:
-    """Torch frees most nodes in a loop. Where writes are among them, those are what recurses."""
     (node, _), count = counted
-    return node == "CopySlices" and count >= _LONG // 2, count
+    return node == _WRITE and count >= _LONG // 2, count
 
 
-_EMPTY = _Path(0, Counter(), (), None)
+_EMPTY = _Path(0, 0, Counter(), (), None)
 _watched: dict[int, tuple[weakref.ref[Any], _Path]] = {}
+_freed = _EMPTY  # the last to be noted, unless an op has run since
 _longest = 0
 
 
@@ -98,7 +101,8 @@ def follow(torch: Any) -> None:
 
 
 def _look_at(tensor: Any) -> None:
-    global _longest
+    global _freed, _longest
+    _freed = _EMPTY
     node = tensor.grad_fn
     if node is None:
         return
@@ -114,7 +118,12 @@ def _look_at(tensor: Any) -> None:
 
 
 def _on_freeing(key: int) -> None:
-    notes.write(notes.CHAIN, _watched.pop(key)[1].note())
+    global _freed
+    path = _watched.pop(key)[1]
+    # A chain may hold the tensors of its own earlier links, and free them as it goes.
+    if path.leader != _freed.leader or path.length > _freed.length:
+        _freed = path
+        notes.write(notes.CHAIN, path.note())
 
 
 def _label(head: Any) -> _Path:
@@ -128,7 +137,7 @@ def _label(head: Any) -> _Path:
             pending += new
             continue
         paths = (each.metadata[_KEY] for each in below)
-        longest = max(paths, key=lambda each: each.length, default=_EMPTY)
-        path = node.metadata[_KEY] = longest.extended((type(node).__name__, lines))
+        deepest = max(paths, key=lambda each: (each.writes, each.length), default=_EMPTY)
+        path = node.metadata[_KEY] = deepest.extended((type(node).__name__, lines))
         pending.pop()
     return path

@@ -22,6 +22,8 @@ from pytest_torchcrash.study.probe import result
 if TYPE_CHECKING:
     from pytest_torchcrash.study.probe.session import Session
 
+_STALL = 120.0  # seconds: a wait that spins, as NCCL's does, is never idle
+
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option(
@@ -93,7 +95,7 @@ def probe(
         str(folder.absolute()),
         directory=directory,
         variables=variables,
-        limits=Limits(timeout=timeout, fair=True, idle=idle),
+        limits=Limits(timeout=timeout, fair=True, idle=idle, stall=max(_STALL, idle)),
         environment=Environment(simulated=bool(cuda)),
     )
     say(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pytest_torchcrash.study.probe import verdicts
-from pytest_torchcrash.study.probe.experiments import PROBES
+from pytest_torchcrash.study.probe.experiments import FREEZE, PROBES
 from pytest_torchcrash.study.probe.injected import notes
 from pytest_torchcrash.study.probe.result import Row, Verdict
 from pytest_torchcrash.study.probe.runs import Run
@@ -44,7 +44,7 @@ def _cures(rows: Sequence[Row]) -> list[str]:
     probes = [probe for probe in PROBES if probe.name in cured]
     if not probes:
         return []
-    passes = f"It passes with {_listed([probe.name for probe in probes])}."
+    passes = f"What cures it: {_listed([probe.name for probe in probes])}."
     # A check only makes a fault easier to see. If the fault goes away instead, it is hidden.
     if checks := [probe.name for probe in probes if probe.is_check]:
         return [
@@ -52,7 +52,9 @@ def _cures(rows: Sequence[Row]) -> list[str]:
             f"A check such as {checks[0]} repairs nothing, so the failure depends on timing or on"
             " the layout of memory, and is only hidden.",
         ]
-    return [passes, probes[0].meaning or ""]
+    # Without workers, or without a fork, nothing is inherited: beside gc.freeze that is no news.
+    telling = probes[: 1 if probes[0].name == FREEZE else 2]
+    return [passes, *(probe.meaning or "" for probe in telling)]
 
 
 def _finding(series: Series, unchanged: Sequence[Run]) -> str | None:

@@ -73,6 +73,7 @@ class Session:
         if not (diagnosis := self.diagnosis):
             return
         self._choose(diagnosis)
+        self._save()
         for series in self._series:
             self._run_changed(series)
         self._seek_origin(diagnosis)

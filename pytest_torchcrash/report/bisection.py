@@ -87,7 +87,9 @@ def _other_changes(package: str, boundary: Ends) -> Iterator[str]:
     old, new = boundary.old.packages, boundary.new.packages
     first = ("python", "torch")
     for name in sorted(old.keys() & new.keys(), key=lambda name: (name not in first, name)):
-        if name != package and old[name] != new[name]:
+        # Of the package itself, only a change of build is news: CUDA to "+cpu", say.
+        same_build = old[name].partition("+")[2] == new[name].partition("+")[2]
+        if old[name] != new[name] and not (name == package and same_build):
             yield f"{name} {old[name]} -> {new[name]}"
     for word, names in (("added", new.keys() - old.keys()), ("dropped", old.keys() - new.keys())):
         yield from (f"{name} {word}" for name in sorted(names))

@@ -7,9 +7,9 @@ import importlib.metadata
 import re
 from pathlib import Path
 
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.utils import InvalidName, canonicalize_name
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from pytest_torchcrash import files
@@ -27,10 +27,10 @@ _HEADER = re.compile(r"^# /// script\s*$", re.MULTILINE)
 
 
 def package_name(text: str) -> str:
-    try:
-        return canonicalize_name(text, validate=True)
-    except InvalidName:
-        raise TorchcrashError(f'"{text}" is not the name of a package.') from None
+    with contextlib.suppress(InvalidRequirement):
+        if Requirement(text).name == text:
+            return canonicalize_name(text)
+    raise TorchcrashError(f'"{text}" is not the name of a package.')
 
 
 def load(path: Path, package: str) -> Script:

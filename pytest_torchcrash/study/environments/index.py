@@ -79,9 +79,13 @@ class Index:
         """The releases after `old` and before `new`. uv lists none, so we ask for one at a time."""
         found, floor, ceiling = [], Version(old.public), Version(new.public)
         with contextlib.suppress(Uninstallable):
-            while floor < (below := Version(max(self.newest(f">={floor},<{ceiling}")).public)):
+            while True:
+                # Not "<": to some versions of uv, 2.0 is not below 2.0.post1.
+                below = Version(max(self.newest(f">={floor},<={ceiling},!={ceiling}")).public)
                 if below >= ceiling:
                     raise TorchcrashError(f"uv's settings override the version of {self.package}.")
+                if below <= floor:
+                    break
                 found.append(ceiling := below)
         return found[::-1]
 

@@ -66,3 +66,10 @@ def test_a_pass_is_doubted_until_luck_explains_it_less_than_one_time_in_twenty(p
     steps = (Step(seen(SEGV, PASS), "old"), Step(seen(*[PASS] * passes, version="2"), "new"))
     said = " ".join(report.render(Bisection("torch", steps), Path("out")).split())
     assert ("--repeat 5 or more" in said) == doubted
+
+
+def test_a_change_of_build_at_the_boundary_is_pointed_out():
+    old = Sighting("1", (SEGV,), packages={"torch": "1", "triton": "3", "sympy": "1"})
+    new = Sighting("2", (PASS,), packages={"torch": "2+cpu", "sympy": "1"})
+    said = report.render(Bisection("torch", (Step(old, "old"), Step(new, "new"))), Path("out"))
+    assert "  With it   torch 1 -> 2+cpu, triton dropped\n" in said

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import signal
 import subprocess
@@ -8,6 +9,10 @@ from packaging.version import Version
 
 from pytest_torchcrash.record import store
 from pytest_torchcrash.study.bisect import subject
+from pytest_torchcrash.study.environments import sources
+from pytest_torchcrash.study.environments.builder import Progress
+from pytest_torchcrash.study.environments.index import Index
+from pytest_torchcrash.study.environments.scratch import Scratch
 
 from support import NULL_READ, PATIENCE, TORCHCRASH, script, torchcrash, wait_until, write
 
@@ -127,3 +132,19 @@ def test_a_script_without_a_header_needs_what_it_imports_of_the_torch_family(tmp
     loaded = subject.load(path, "numpy")
     request = subject.request_for(loaded, "numpy", Version("2.0"))
     assert request.core == {"numpy==2.0", "pytorch-lightning", "torch"}
+
+
+@pytest.mark.parametrize(("pin", "torch"), [("", "2.6.0"), (">2.6", "2.8.0"), ("==2.7.*", "2.7.0")])
+def test_torch_stays_the_users_own_unless_the_header_rules_it_out(
+    index, tmp_path, monkeypatch, pin, torch
+):
+    for version in ("2.6.0", "2.7.0", "2.8.0"):
+        index.add("torch", version)
+    index.add("lib", "1", needs=["torch"])
+    write(tmp_path / "site/torch-2.6.0.dist-info/METADATA", "Name: torch\nVersion: 2.6.0+cpu")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    loaded = subject.load(script(tmp_path / "a.py", dependencies=[f"torch{pin}", "lib"]), "lib")
+    with contextlib.ExitStack() as holds:
+        scratch = Scratch(Index(sources.read(tmp_path), "lib"), Progress(print, print), holds)
+        built = scratch.provide(subject.request_for(loaded, "lib", Version("1")))
+    assert built.manifest.packages == {"lib": "1", "torch": torch}

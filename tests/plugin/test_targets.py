@@ -87,8 +87,9 @@ def test_credentials_are_used_and_never_shown_or_stored(index, project, tmp_path
         private.add("torch", "2.7.0+cpu")
         options = ("--torchcrash", "--torchcrash-torch=2.7.0", "a.py", "--junitxml=junit.xml")
         url = private.url.replace("://", "://me:hunter2@")
-        wrong = run_pytest(project, *options, f"--torchcrash-index={url.replace('me:', 'you:')}")
+        wrong = run_pytest(project, *options, f"-otorchcrash_index={url.replace('me:', 'you:')}")
         done = run_pytest(project, *options, f"--torchcrash-index={url}")
+    assert f"The index {private.url} offers no torch." in wrong.stderr
     assert "Check the name, the index's URL and its credentials" in wrong.stderr
     assert "torch 2.7.0+cpu" in done.stdout
     rerun = done.stdout.partition("Rerun this script:\n")[2].splitlines()[0]

@@ -1,4 +1,4 @@
-"""What torch's launchers, the DataLoader, Lightning, Ray, mpirun and Slurm say of their processes."""
+"""What launchers and the DataLoader say of their processes: torch's, Ray, mpirun and Slurm."""
 
 import re
 from collections.abc import Iterator

@@ -75,7 +75,12 @@ def _aside(failure: Failure, record: Record) -> list[Finding]:
     if raised and not failure.error and not raised.secondhand:
         at = f" at {_own_place(raised.stack.frames, record)}" if raised.stack.frames else ""
         found.append(Finding("Before", f"It raised {raised.summary}{at}"))
-    others = [thread for thread in failure.process.threads if thread is not failure.thread]
+    others = [
+        thread
+        for thread in failure.process.threads
+        if thread is not failure.thread
+        and not (thread.python.top and thread.python is failure.python)
+    ]
     if record.log and others:
         idle = sum(map(hangs.is_idle, others))
         state = "all idle" if idle == len(others) else f"{idle} of them idle" if idle else ""

@@ -18,6 +18,7 @@ _FRAME = re.compile(
 _ADDRESS = re.compile(r"(0x[0-9a-f]{1,16}) ?in ?")
 _ARGUMENTS = re.compile(r" ?\((?:[\w#.@]{1,200}=|\.\.\.\))")
 _PLACE = re.compile(r"\)\s*(from|at)(?: +|(?=/))")
+_REMARK = re.compile(r"(?<=\.so)\s|(?<=\.\d)\s(?!\S*/)")  # a poster's, after the library
 _STRING = re.compile(r'"[^"]*"')
 _LOCAL = re.compile(r"\s*(?:[\w@]{1,200} = |No locals|No symbol table info)")
 _STOP = re.compile(
@@ -50,7 +51,7 @@ def _frame(text: str) -> NativeFrame:
     text = text[address.end() :] if address else text
     module = None
     for place in list(_PLACE.finditer(text))[-1:]:
-        module = text[place.end() :].strip() if place[1] == "from" else None
+        module = _REMARK.split(text[place.end() :])[0].strip() if place[1] == "from" else None
         text = text[: place.start() + 1]
     if arguments := _ARGUMENTS.search(text):
         text = text[: arguments.start()]

@@ -146,7 +146,7 @@ def test_a_core_file_names_the_thread_and_the_fault_lies_beneath_the_handler():
         #2  <signal handler called>
         #3  0x00007f03 in std::function<void (int)>::operator() (this=0x1, text=0x2 "a) at (b")
             at /usr/include/c++/9/bits/std_function.h:688
-        #4  0x00007f04 in ?? () from /my libs/libext.so
+        #4  0x00007f04 in ?? () from /my libs/libext.so  <-- ours
         (gdb) py-bt
         Traceback (most recent call first):
           <built-in method take of type object at remote 0x7f>

@@ -52,6 +52,7 @@ def gather(outcome: Outcome, failure: Failure, record: Record) -> Facts:
     )
     in_collector = any(_COLLECTOR.match(frame.function or "") for frame in native.frames)
     mapping = process.death and process.death.mapping
+    told = f"{error.type}: {error.message}" if error else ""
     return Facts(
         outcome=outcome,
         signal=failure.signal,
@@ -73,7 +74,8 @@ def gather(outcome: Outcome, failure: Failure, record: Record) -> Facts:
             for frame in thread.native.frames
         ),
         python=tuple(map(frames.python_text, failure.python.frames)),
-        error=(f"{error.type}: {error.message}",) if error else (),
+        # Also as one line, for a message may have been wrapped anywhere.
+        error=(told, " ".join(told.split())) if error else (),
         # A log's record may have had to cut the passage itself.
         output=(record.output, *filter(None, [process.message])),
         mapping=(f"{mapping.permissions} {mapping.path or ''}".strip(),) if mapping else (),

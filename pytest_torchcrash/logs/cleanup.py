@@ -23,8 +23,10 @@ _GLUE_WORDS = re.compile(
 )
 _TYPED_TWICE = re.compile(r"^(\w{1,80}(?:Error|Exception))\1: ?: ")
 _UNFINISHED = re.compile(
-    r'\s*(?:File(?: *$| +"(?![^"]*", line \d+(?:$|,? in \S)))|frame #\d+: (?!0x)(?!.*\)$))'
+    r'\s*(?:File(?: *$| +"(?![^"]*", line \d+(?:$|,? in \S)))|frame #\d+: (?!0x)(?!.*\)$)'
+    r"|(?:\* )?frame #\d+: 0x\w{8,}$)"
 )
+_BEFORE_A_SPACE = re.compile(r"(?:[,+]| in| line|File|: 0x\w{16})$")
 _END_OF_NAME = re.compile(r"[a-z0-9_]+>?|>")
 _MAX_PIECES = 24
 
@@ -39,19 +41,29 @@ def clean(text: str, start: int = 0, pasted: bool = True) -> Iterator[Line]:
     plain = [markup.without_colour(each) for each in texts]
     if pasted and plain != texts:
         plain = wraps.unwrap(plain)  # a terminal counts what it shows, and an editor the codes too
-    written = _split(_undouble(_without_pager(_attribute(plain, pasted))))
+    written = _split(_undouble(_without_pager(_untangle(_attribute(plain, pasted)))))
     for position, (origin, each) in enumerate(_finish(written), start):
         yield Line(position, origin, _TYPED_TWICE.sub(r"\1: ", each.rstrip()))
 
 
 def _attribute(texts: list[str], pasted: bool) -> list[Written]:
-    """Part each line from its prefixes, and from another rank's line that cut into it."""
-    written: list[Written] = []
-    broken: list[int] = []  # lines whose ends are still to come
+    """Part each line from its prefixes."""
+    written = []
     for text in texts:
         origin, rest = prefixes.strip(text)
         if pasted and (plain := markup.without_markdown(rest)) != rest:
             origin, rest = prefixes.strip(plain, origin)
+        written.append((origin, rest))
+    if learned := prefixes.learn(text for _, text in written):
+        return [_without(learned, *each) for each in written]
+    return written
+
+
+def _untangle(tangled: list[Written]) -> list[Written]:
+    """Part a line from another rank's that cut into it, and give it back its end."""
+    written: list[Written] = []
+    broken: list[int] = []  # lines whose ends are still to come
+    for origin, rest in tangled:
         starts = [found.start() for found in _WRITER.finditer(rest)] if ":" in rest else []
         first, *others = (rest[a:b] for a, b in itertools.pairwise([0, *starts, len(rest)]))
         if broken and _lacks_label(origin, written[broken[0]][0]) and not lines.begins(first):
@@ -70,8 +82,6 @@ def _attribute(texts: list[str], pasted: bool) -> list[Written]:
                 broken.append(at)
             written.append((writer, piece))
             at = len(written) - 1
-    if learned := prefixes.learn(text for _, text in written):
-        return [_without(learned, *each) for each in written]
     return written
 
 
@@ -131,8 +141,7 @@ def _finish(written: Iterable[Written]) -> Iterator[Written]:
     pieces = 0
     for origin, text in written:
         if held and origin in (held[0], Origin()) and _completes(held[1], text):
-            space = " " * (held[1].endswith((",", " in", " line", "File", "+")) and text[0] != " ")
-            origin, text, pieces = held[0], lines.bounded(held[1] + space + text), pieces + 1
+            origin, text, pieces = held[0], _joined(held[1], text), pieces + 1
         else:
             pieces = 0
             if held:
@@ -149,3 +158,9 @@ def _completes(frame: str, text: str) -> bool:
     if _UNFINISHED.match(frame):
         return bool(text.strip()) and not lines.begins(text)
     return bool(_END_OF_NAME.fullmatch(text))  # its source would be indented
+
+
+def _joined(frame: str, text: str) -> str:
+    in_a_path = frame.count('"') % 2
+    space = not in_a_path and (text[0] == " " or bool(_BEFORE_A_SPACE.search(frame[-24:])))
+    return lines.bounded(frame.rstrip(" " * space) + " " * space + text.lstrip())

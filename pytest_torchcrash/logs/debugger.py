@@ -11,7 +11,7 @@ from pytest_torchcrash.logs.backtrace import Backtrace
 from pytest_torchcrash.logs.clues import Clue, Reader, about_writer
 from pytest_torchcrash.logs.lines import Line
 from pytest_torchcrash.record.model import FAULTS, Signal, Thread
-from pytest_torchcrash.record.stack import NativeFrame, PythonFrame, fold
+from pytest_torchcrash.record.stack import NativeFrame, PythonFrame, Stack, fold
 
 MAIN = 1  # both number threads from 1
 _SELECTED = 0  # the thread of a backtrace with no heading, before any stop has named it
@@ -91,7 +91,8 @@ class Session(Reader):
         stack, self._trace = self._trace.stack(), Backtrace()
         known = self._threads.get(self._current, Thread())
         # Of `bt`, `bt full` and the frame that a stop shows, the longest tells most.
-        if stack.depth >= known.native.depth and self._has_room():
+        is_again = known.native.depth < 2 or _innermost(known.native) == _innermost(stack)
+        if is_again and stack.depth >= known.native.depth and self._has_room():
             self._threads[self._current] = replace(
                 known, native=stack, number=self._current or None, corrupt=corrupt
             )
@@ -112,12 +113,18 @@ class Session(Reader):
                     clue.death = Signal("SIGABRT")
                 native = backtrace.below_handler(clue.thread.native)
                 clue.thread = replace(clue.thread, native=native)
-            if clue.death or clue.thread or clue.others or clue.exit_code:
+            shown = (clue.thread, *clue.others)
+            is_real = any(f.address is not None for t in shown if t for f in t.native.frames)
+            if clue.death or clue.exit_code or is_real:
                 self._emit(clue)
         self._reset()
 
     def close(self) -> None:
         self._finish()
+
+
+def _innermost(stack: Stack[NativeFrame]) -> list[int | None]:
+    return [frame.address for frame in stack.frames[:1]]
 
 
 def _failed(threads: dict[int, Thread], stopped: int) -> Thread | None:
@@ -128,7 +135,9 @@ def _failed(threads: dict[int, Thread], stopped: int) -> Thread | None:
         return alone
     for number, thread in threads.items():
         native = thread.native
-        if alone and alone.native.frames[:1] == native.frames[:1]:  # shown again, with its heading
+        if (
+            alone and alone.native.frames[:2] == native.frames[: min(2, alone.native.depth)]
+        ):  # shown again, with its heading
             del threads[number]
             return max(thread, alone, key=lambda each: each.native.depth)
         if not alone and (

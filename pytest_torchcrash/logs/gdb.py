@@ -11,6 +11,7 @@ from pytest_torchcrash.record.model import Signal
 from pytest_torchcrash.record.stack import NativeFrame, PythonFrame
 from pytest_torchcrash.record.symbols import demangle
 
+# An inlined frame has no address, and then must look like code: prose has numbered lists too.
 _FRAME = re.compile(
     r"\s*#(\d{1,9})\s+(?=0x[0-9a-f]+ in|0x[0-9a-f]{8,}$|<signal|[\w(~][^ ]*(?:::|<| \((?:\w+=|\))))"
     r"|\s*#(\d{1,9})\s+(?=[\w:*& ]{1,60}(?:::|<|\(\w+=))"
@@ -19,6 +20,7 @@ _ADDRESS = re.compile(r"(0x[0-9a-f]{1,16}) ?in ?")
 _ARGUMENTS = re.compile(r" ?\((?:[\w#.@]{1,200}=|\.\.\.\))")
 _PLACE = re.compile(r"\)\s*(from|at)(?: +|(?=/))")
 _REMARK = re.compile(r"(?<=\.so)\s|(?<=\.\d)\s(?!\S*/)")  # a poster's, after the library
+_SANITIZERS_PLACE = re.compile(r" (?:\(/.*|\S{1,500}:\d+)$")  # they number frames as gdb does
 _STRING = re.compile(r'"[^"]*"')
 _LOCAL = re.compile(r"\s*(?:[\w@]{1,200} = |No locals|No symbol table info)")
 _STOP = re.compile(
@@ -56,12 +58,10 @@ def _frame(text: str) -> NativeFrame:
     if arguments := _ARGUMENTS.search(text):
         text = text[: arguments.start()]
     else:
-        text = text.removesuffix(" ()").removesuffix(" (")
-    name = demangle(
-        text.removeprefix("?? ").removesuffix("()") if text[:2] == "??" else text
-    ).strip()
+        text = _SANITIZERS_PLACE.sub("", text).removesuffix(" ()").removesuffix(" (")
+    name = demangle(text.strip())
     return NativeFrame(
-        None if name in ("??", "") else name,
+        None if name[:2] in ("??", "") else name,
         module or None,
         int(address[1], 16) if address else None,
     )
@@ -92,9 +92,8 @@ class Gdb(debugger.Session):
             return True
         self._flush()
         if self._python is not None and (found := _PY_FRAME.match(text)):
-            self._python += [PythonFrame(found[1], int(found[2]), found[3])][
-                : _MAX_PYTHON - len(self._python)
-            ]
+            self._python.append(PythonFrame(found[1], int(found[2]), found[3]))
+            del self._python[_MAX_PYTHON:]
             return True
         if self._trace and _LOCAL.match(text):
             return True

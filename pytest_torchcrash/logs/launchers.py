@@ -107,11 +107,11 @@ def _deepspeed(found: Found, line: Line) -> Iterator[Clue]:
 @NOTICES.on(
     "noticed that",
     rf"noticed that process rank (\d{{1,6}}) with PID {_PID} on node \S+"
-    r" exited on(?: signal (\d{1,2}))?",
+    r" exited on signal (\d{1,2})",
 )
 def _mpirun(found: Found, line: Line) -> Iterator[Clue]:
     pid = int(found[2]) or None  # version 4 prints 0
-    yield killed("mpirun", line, found[3] or "", role="rank", task=int(found[1]), pid=pid)
+    yield killed("mpirun", line, found[3], role="rank", task=int(found[1]), pid=pid)
 
 
 @NOTICES.on(

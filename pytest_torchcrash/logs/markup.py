@@ -21,6 +21,8 @@ _AT_AN_END = re.compile(r"^(?:\*\*|`)(?=[^*\s]|  )|(?<=[^*\s])(?:\*\*|`)$")
 _DUNDER = re.compile(r"(?:(?<=[/\\])|(?<= in ))\*\*([a-z_]{1,30})\*\*")
 _BOLD = re.compile(r"(?<![\w*])\*\*(\w[^*]{0,200}?)(?<=\S)\*\*(?![\w*])")
 _LINK = re.compile(r"\[([^\[\]]{1,200})\]\(https?://[^()\s]{1,400}\)")
+_ESCAPED = re.compile(r"\\([#*<>\[\]~_])")
+_DRIVE = re.compile(r"\b[A-Za-z]:\\|~\\[A-Za-z.]\w*\\\w")
 _ENTITY = re.compile(r"&(?:lt|gt|quot|amp|nbsp|#39|#x27);")
 _REPEATED = re.compile(r" \[repeated \d+x across cluster\].*")
 _TYPOGRAPHY = str.maketrans({"“": '"', "”": '"', "\u00a0": " ", "\ufeff": ""})
@@ -39,8 +41,8 @@ def without_markdown(text: str) -> str:
     # A forum shows `__init__` in bold, and that is how it is copied back.
     text = _AT_AN_END.sub("", _BOLD.sub(r"\1", _DUNDER.sub(r"__\1__", text)))
     text = _ENTITY.sub(lambda found: html.unescape(found[0]), _LINK.sub(r"\1", text))
-    if "\\" in text and ":\\" not in text:  # in a Windows path a backslash is a backslash
-        text = re.sub(r"\\([#*<>\[\]~_])", r"\1", text)
+    if "\\" in text and not _DRIVE.search(text):  # in a Windows path a backslash is a backslash
+        text = _ESCAPED.sub(r"\1", text)
     return text
 
 

@@ -31,13 +31,17 @@ _PREFIX = re.compile(
             rf"{_STAMP}(?: (?:std(?:err|out) [FP] )?|$)",
             r"(?:[\w.-]{1,64} )?kernel: ",
             r"\[ {0,6}\d{1,9}\.\d{6}\] ",
+            r"[^\t]{1,100}\t[^\t]{1,100}\t(?=\d{4}-\d\d-)",  # GitHub's job and step
+            r" {1,8}(?=\[rank\d|\[\d+,\d+\]<|\[[\w.-]{1,64}:\d+\] )",  # a block of code
             r" {0,3}>(?: |$|(?=>))",
         )
     )
 )
 _MAX_STACKED = 8
-_FRAME = re.compile(r'  File "|frame #\d+: |#\d+ +0x')
+_FRAME = re.compile(rf'(?:{WRITER}) +File "|  File "|frame #\d+: |#\d+ +0x|│ /')
 _DIGITS = re.compile(r"\d+")
+# Source lines and messages, to which a frame may be glued, neither begin nor end like this.
+_PREFIX_LIKE = re.compile(r"(?!  ).*(?:[:|\])>-]\s+|>)$|E +$| +\| $")
 _MAX_LEARNED = 4
 _NOBODY = Origin()
 
@@ -74,12 +78,10 @@ def learn(texts: Iterable[str]) -> re.Pattern[str] | None:
         and (before := text[: frame.start()]).strip(" *`\t")
         and not _FRAME.match(text.lstrip())
     )
-    # Source lines and messages, to which a frame may be glued, end in no such mark.
-    marked = re.compile(r"[:|\])>-]\s+$|>$|^E\s+$")
     known = [
         shape
         for shape, count in shapes.most_common(_MAX_LEARNED)
-        if (count > 1 and marked.search(shape) and not shape.startswith("  ")) or shape == "    | "
+        if count > 1 and _PREFIX_LIKE.match(shape)
     ]
     patterns = (re.escape(shape.rstrip()).replace("0", r"\d{1,12}") for shape in known)
     return re.compile(f"(?:{'|'.join(patterns)})(?: |$)?") if known else None

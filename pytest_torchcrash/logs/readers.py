@@ -16,6 +16,7 @@ from pytest_torchcrash.logs.tracebacks import Tracebacks
 # The first that claims a line has it.
 _READERS: tuple[type[Reader], ...] = (Gdb, Lldb, Cxx, Glibc, Faulthandler, Torchrun, Tracebacks)
 _MAX_WRITERS = 1024
+_WRAPPED = 200
 _KEPT = 64  # of each kind of clue, this many of the first and of the last
 
 
@@ -23,6 +24,7 @@ class Readers:
     def __init__(self) -> None:
         self.environment = collect_env.Report()
         self.dropped = 0
+        self._unread = ""
         self._open: dict[Origin, dict[type[Reader], Reader]] = {}
         self._clues: dict[object, tuple[list[Clue], deque[Clue]]] = {}
 
@@ -40,7 +42,7 @@ class Readers:
                 return True
         if self.environment.add(line.text):
             return False
-        clues = launchers.NOTICES.read(line) or system.NOTICES.read(line)
+        clues = self._notices(line)
         for clue in clues:
             self._keep(clue)
         return telling or bool(clues)
@@ -51,6 +53,13 @@ class Readers:
             self._dismiss(origin)
         kept = (clue for first, last in self._clues.values() for clue in (*first, *last))
         return sorted(kept, key=lambda clue: clue.position)
+
+    def _notices(self, line: Line) -> list[Clue]:
+        clues = launchers.NOTICES.read(line) or system.NOTICES.read(line)
+        if not clues and self._unread:  # mpirun and mail programs wrap a sentence at a space
+            clues = launchers.NOTICES.read(line._replace(text=f"{self._unread} {line.text}"))
+        self._unread = "" if clues else line.text[-_WRAPPED:]
+        return clues
 
     def _admit(self, origin: Origin) -> dict[type[Reader], Reader]:
         if origin not in self._open and len(self._open) >= _MAX_WRITERS:

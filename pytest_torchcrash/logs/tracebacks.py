@@ -43,6 +43,7 @@ class _Draft:
     worker: int | None = None
     fatal: bool = True
     style: str = "plain"
+    announced: str = ""  # the type, which IPython names in its heading too
     mingled: bool = False
     indent: int = 0
     frames: list[PythonFrame] = field(default_factory=list)
@@ -79,13 +80,13 @@ class Tracebacks(Reader):
         elif header := _HEADER.match(text):
             self._begin(line, "plain", passed_on=bool(header[1]))
         elif decorated.IPYTHON.match(text):
-            self._begin(line, "IPython")
+            self._begin(line, "IPython").announced = text.split()[0]
         elif decorated.RICH.match(text):
             self._begin(line, "rich")
         elif draft and draft.type is None:
             self._continue(draft, line)
         elif _FRAME.match(text):
-            if draft and not _SURELY.match(draft.type or "") and not draft.message[1:]:
+            if draft and not _SURELY.match(draft.type or "") and not draft.message[3:]:
                 draft.type = None  # another process's line, that only looked like an exception
             self._continue(
                 draft if draft and not draft.type else self._begin(line, "headless"), line
@@ -181,7 +182,9 @@ def _is_exception(draft: _Draft, text: str) -> bool:
     """Any name will do to the left of the frames. A forum that strips indents leaves no left."""
     if _SURELY.match(text):
         return not draft.frames or _indent(text) <= draft.indent or draft.style != "plain"
-    if draft.style in ("IPython", "rich"):
+    if draft.style == "IPython":
+        return text.strip().partition(":")[0] == draft.announced
+    if draft.style == "rich":
         return bool(draft.frames) and not _indent(text) and bool(re.match(r"[\w.]*[A-Z]", text))
     return draft.style == "plain" and bool(draft.frames) and _indent(text) < draft.indent
 

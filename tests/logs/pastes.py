@@ -78,6 +78,7 @@ PREFIXES = {
     "compose": "trainer-1  | ",
     "ci": "2025-03-01T10:20:30.1234567Z ",
     "jenkins": "[2025-03-01T10:20:30.123Z] ",
+    "github": "test\tRun it\t2025-03-01T10:20:30.1234567Z ",
     "quote": "> ",
 }
 
@@ -111,6 +112,11 @@ def forum(text, rng):
     """Pasted outside a code block: no indents, curly quotes, and dunder names in bold."""
     text = re.sub(r'File "([^"\n]*)"', r"File “\1”", text.replace("/__init__.", "/**init**."))
     return "\n".join(line.strip() for line in text.splitlines()) + "\n"
+
+
+def escapes(text, rng):
+    """As an editor for Markdown stores it, in an indented block."""
+    return textwrap.indent(re.sub(r"([_#<>~])", r"\\\1", text), "    ")
 
 
 def progress_bar(text, rng):
@@ -157,6 +163,7 @@ DAMAGE = (
     double,
     markdown,
     forum,
+    escapes,
     progress_bar,
     pager,
     interleave,

@@ -32,6 +32,8 @@ LINES = {
     "subprocess.CalledProcessError: Command 'x' died with <Signals.SIGSEGV: 11>.": ("crash", "SIGSEGV", "child", None),
     "[rank3]: RuntimeError: DataLoader worker (pid 5) is killed by signal: Bus error. It is": ("crash", "SIGBUS", "worker", 3),
     "RuntimeError: DataLoader worker (pid(s) 5, 6) exited unexpectedly": ("error", None, "worker", None),
+    "prterun noticed that process rank 2 with PID 9 on node a exited on\nsignal 6 (Aborted).": ("crash", "SIGABRT", "rank", 2),
+    "RuntimeError: DataLoader worker (pid 5) is killed by signal:\nAborted.": ("crash", "SIGABRT", "worker", None),
     "(Worker pid=7) *** SIGSEGV received at time=1 on cpu 2 ***": ("crash", "SIGSEGV", None, None),
     "terminate called without an active exception": ("crash", "SIGABRT", None, None),
     "libc++abi: terminating due to uncaught exception of type c10::Error: no": ("crash", "SIGABRT", None, None),
@@ -57,6 +59,7 @@ def test_one_line_tells_how_a_process_ended(line, monkeypatch):
         "Process finished with exit code 0",
         "[Inferior 1 (process 7) exited normally]",
         "Aborted!",
+        "Things that I tried:\n#1 torch::jit::load\n#2 train (epochs=3)",
         "Train Error: 0.31\nException count: 0\nKilled 3 stale checkpoints",
         "Windows fatal exception: code 0x8001010d\n\nThread 0x00002694 (most recent call first):",
         'Thread 2 "python" received signal SIGPIPE, Broken pipe.',
@@ -162,6 +165,18 @@ def test_a_core_file_names_the_thread_and_the_fault_lies_beneath_the_handler():
         (None, "/my libs/libext.so"),
     ]
     assert [frame.line for frame in failure.python.frames] == [9, 20]
+
+
+def test_of_two_different_backtraces_the_first_is_the_failure():
+    failure = explain("""
+        #0 0x7f01 in write_past(float*) /src/ext.cpp:12
+        #1 0x7f02 in run (/v/ext.so+0x1f)
+        allocated by thread T0 here:
+        #0 0x7f03 in malloc (/lib/libasan.so+0x2f)
+        #1 0x7f04 in make /src/ext.cpp:3
+        #2 0x7f05 in run (/v/ext.so+0x10)
+    """).failure
+    assert names(failure.native) == ["write_past(float*)", "run"]
 
 
 def test_the_thread_that_got_the_signal_is_taken_among_busy_ones():

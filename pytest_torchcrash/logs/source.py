@@ -5,6 +5,7 @@ import gzip
 import io
 import itertools
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -26,6 +27,7 @@ _OTHER_FORMATS = {
     _GZIP: f"compressed twice. {_DECOMPRESS}",
 }
 _CONTROLS = bytes({*range(1, 32), 127} - set(b"\a\b\t\n\f\r\x1b"))
+_DEFLATES_BEST = 1032  # to 1
 _SAMPLE = 1 << 16
 _LEGACY = "torchcrash-cp1252"
 
@@ -43,7 +45,7 @@ def decode(data: bytes) -> str:
     return data.decode(errors=_LEGACY)
 
 
-def too_large(name: str) -> TorchcrashError:
+def _too_large(name: str) -> TorchcrashError:
     return TorchcrashError(
         f"{name}: larger than the limit of {LIMIT_GIB} GiB for a log."
         " Give its end: tail -c 500M LOG | torchcrash explain -"
@@ -98,7 +100,7 @@ class Source:
         for piece in pieces:
             total += len(piece)
             if total > LIMIT_GIB << 30:
-                raise too_large(self._name)
+                raise _too_large(self._name)
             yield piece
 
     def _text(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
@@ -118,6 +120,16 @@ class Source:
             raise TorchcrashError(f"{self._name}: it is empty.")
         if len(sample) - len(sample.translate(None, _CONTROLS)) > len(sample) // 20 + 2:
             raise TorchcrashError(f"{self._name}: this is binary data, not a log or a record.")
+
+
+def check_size(file: BinaryIO, size: int, name: str) -> None:
+    """Refuse a file before reading it as a log, which is far slower than unpacking it."""
+    if size > LIMIT_GIB << 30:
+        raise _too_large(name)
+    if size * _DEFLATES_BEST > LIMIT_GIB << 30:
+        if (head := file.read(PIECE)).startswith(_GZIP):
+            deque(Source(head, file, name), maxlen=0)
+        file.seek(0)
 
 
 def _wide_encoding(head: bytes) -> str | None:

@@ -50,19 +50,20 @@ def _opened(path: Path) -> contextlib.AbstractContextManager[BinaryIO]:
         return contextlib.nullcontext(sys.stdin.buffer)
     if path.is_char_device() and path.resolve().name in ("zero", "full", "random", "urandom"):
         raise TorchcrashError(f"{path}: a device that never ends, not a log.")
-    if path.stat().st_size > source.LIMIT_GIB << 30:
-        raise source.too_large(str(path))
     return path.open("rb")
 
 
 def _read(stream: BinaryIO, path: Path, name: str, progress: Callable[[str], None]) -> list[Input]:
+    is_file = path != STDIN and path.is_file()
+    if is_file:
+        source.check_size(stream, path.stat().st_size, name)
     head = stream.read(source.PIECE)
     if head.startswith(archive.MAGIC):
         return [Input(record, None) for record in archive.records(head, stream, name)]
     text = source.Source(head, stream, name)
     if _is_record(source.decode(text.head)):
         record = store.parse(_whole(text, name), name)
-        return [Input(record, path if path != STDIN and path.is_file() else None)]
+        return [Input(record, path if is_file else None)]
     return [Input(reading.read(_counted(text, name, progress), text.notes), None)]
 
 

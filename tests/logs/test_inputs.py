@@ -125,6 +125,11 @@ def test_a_limit_holds_on_a_pipe_too(monkeypatch, limit, value, data, cause):
         inputs.load(inputs.STDIN)
 
 
+def test_a_large_gzip_file_is_measured_and_then_read_from_its_start(load, monkeypatch):
+    monkeypatch.setattr("pytest_torchcrash.logs.source._DEFLATES_BEST", 1 << 31)
+    assert load(gzip.compress(LOG.encode()))[0].record.output == LOG
+
+
 def test_a_zip_that_lies_about_a_size_yields_no_more_than_it_declares(load):
     honest = zipped({"record.json": ENCODED + b" " * 100_000})
     size = (len(ENCODED) + 100_000).to_bytes(4, "little")

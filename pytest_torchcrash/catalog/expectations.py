@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from pytest_torchcrash.catalog import tables
 from pytest_torchcrash.catalog.tables import Table, several
-from pytest_torchcrash.record.model import Outcome, Role, Target
+from pytest_torchcrash.record.model import Role, RunOutcome, Target
 
 Need = Literal["compiler", "every-gpu", "kernels", "mount-namespace"]
 OpenMP = Literal["gnu", "llvm", "intel"]
@@ -67,7 +67,7 @@ class Expectation(Table, frozen=True):
     unconfirmed: bool = False
 
     def __post_init__(self) -> None:
-        tables.check_words("outcome", self.outcome, Outcome)
+        tables.check_words("outcome", self.outcome, RunOutcome)
         tables.check_words("role", self.role, Role)
         tables.check_signals(self.signal)
         tables.check_patterns("frame", self.frame)

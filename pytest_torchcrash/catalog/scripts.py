@@ -41,18 +41,20 @@ def is_script(path: Path) -> bool:
     return "tool.torchcrash" in text and any(map(_TABLE.match, _comments(text).values()))
 
 
-def load(path: Path) -> Script:
+def load(path: Path, needs_table: bool = True) -> Script:
     header = tables.parse(_header(files.read_text(path, LIMIT_MIB), path), path)
     for key in header.keys() - set(_TOP_KEYS):
         hint = suggestion(key, _TOP_KEYS)
         if key in Settings.__struct_fields__:
             hint = "It belongs below [tool.torchcrash]."
         raise TorchcrashError(f'{path}: unknown key "{key}" in the header. {hint}')
-    tools = header.get("tool")
-    if not isinstance(tools, dict) or "torchcrash" not in tools:
+    tools = header.get("tool", {})
+    if not isinstance(tools, dict) or (needs_table and "torchcrash" not in tools):
         raise TorchcrashError(f'{path}: no [tool.torchcrash] between "{_OPEN}" and "{_CLOSE}".')
     inner = {"expect": Expectation, "when": When}
-    settings = tables.convert(tools["torchcrash"], Settings, path, "[tool.torchcrash]", inner)
+    settings = tables.convert(
+        tools.get("torchcrash", {}), Settings, path, "[tool.torchcrash]", inner
+    )
     named = tables.convert(header.get("dependencies", []), list[str], path, "dependencies", {})
     python = tables.convert(header.get("requires-python", ""), str, path, "requires-python", {})
     try:

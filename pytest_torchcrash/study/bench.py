@@ -49,7 +49,7 @@ def prepare(python: str, cuda: Cuda) -> Bench:
     if not target.torch:
         raise TorchcrashError(
             f"{python} cannot import torch ({torch_error}). Install torch there, or name another"
-            " interpreter with --torchcrash-python=PATH."
+            " target with --torchcrash-python=PATH or --torchcrash-torch=VERSION."
         )
     if cuda == "simulate":
         require_cuda_build(target)

@@ -51,6 +51,7 @@ def test_a_header_saved_on_windows_reads_the_same(tmp_path, encoding):
             'unknown key "singal" in [tool.torchcrash] expect[0]. Did you mean "signal"?',
         ),
         ('expect = [{ outcome = "crash", frame = "(" }]', 'bad regular expression for "frame"'),
+        ('expect = [{ outcome = "unknown" }]', 'unknown outcome "unknown"'),
         ('expect = [{ outcome = "crsh" }]', 'Did you mean "crash"?'),
         ('expect = [{ outcome = "crash", signal = "segv" }]', 'Did you mean "SIGSEGV"?'),
         ('expect = [{ outcome = "pass", signal = "SIGBUS" }]', 'needs the outcome "crash"'),
@@ -85,6 +86,11 @@ def test_a_header_that_is_not_closed_is_collected_and_refused(tmp_path):
 )
 def test_a_file_without_the_table_is_no_script(tmp_path, text):
     assert not scripts.is_script(write(tmp_path / "a.py", text))
+
+
+def test_a_plain_pep_723_header_loads_where_the_table_is_not_needed(tmp_path):
+    path = write(tmp_path / "a.py", '# /// script\n# dependencies = ["numpy"]\n# ///\n')
+    assert list(map(str, scripts.load(path, needs_table=False).dependencies)) == ["numpy"]
 
 
 @given(st.data())

@@ -37,7 +37,7 @@ def load(path: Path, package: str) -> Script:
     """The script, with no limits on the releases of `package`."""
     text = files.read_text(path, scripts.LIMIT_MIB)
     if _HEADER.search(text) or scripts.is_script(path):
-        script = scripts.load(path)
+        script = scripts.load(path, needs_table=False)
     else:
         needs = tuple(Requirement(name) for name in _KNOWN if name in _imports(text, path))
         script = Script(path, Settings(), needs, SpecifierSet())

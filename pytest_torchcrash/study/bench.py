@@ -16,6 +16,7 @@ from pytest_torchcrash.catalog.scripts import Script
 from pytest_torchcrash.catalog.tables import several
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.record.model import Target
+from pytest_torchcrash.study import confinement
 
 Cuda = Literal["auto", "require", "simulate"]
 
@@ -87,6 +88,8 @@ def obstacle(script: Script, bench: Bench) -> Obstacle | None:
         return Obstacle("needs a C compiler, and none was found")
     if "mount-namespace" in needs and not _can_unshare():
         return Obstacle("needs a mount namespace, and `unshare -Urm` cannot make one")
+    if "cgroup" in needs and not confinement.is_possible():
+        return Obstacle("needs a cgroup with a memory limit, and cannot make one beneath its own")
     return None
 
 

@@ -17,7 +17,7 @@ from pytest_torchcrash.catalog.tables import several
 from pytest_torchcrash.errors import TorchcrashError, reason
 from pytest_torchcrash.record.model import Environment, Record
 from pytest_torchcrash.record.store import OUTPUT_FILE, RECORD_FILE
-from pytest_torchcrash.study import leases
+from pytest_torchcrash.study import confinement, leases
 from pytest_torchcrash.study.bench import Bench
 
 DEFAULT_TIMEOUT = 120.0
@@ -86,7 +86,11 @@ def run(
             limits=limits,
             environment=Environment(simulated=own.simulated, target=bench.target),
         )
-        return isolated.run(job)
+        try:
+            return isolated.run(job)
+        finally:
+            if "cgroup" in several(settings.needs):
+                confinement.sweep()
 
 
 def clear(folder: Path) -> None:

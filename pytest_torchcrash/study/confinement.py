@@ -1,0 +1,35 @@
+"""The cgroups that scripts make beneath ours, which outlive a script that is killed."""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+from pytest_torchcrash.capture import cgroups
+
+_PREFIX = "torchcrash-repro-"  # then the pid of the process that made it
+_SWAP = ("memory.swappiness", "memory.swap.max")
+
+
+def is_possible() -> bool:
+    """Whether a new cgroup beneath ours can limit memory, and keep it out of swap."""
+    if not (own := cgroups.of(os.getpid())):
+        return False
+    try:
+        probe = Path(tempfile.mkdtemp(prefix=f"{_PREFIX}{os.getpid()}-", dir=own.folder))
+    except OSError:
+        return False
+    try:
+        return (probe / own.limit).exists() and any((probe / name).exists() for name in _SWAP)
+    finally:
+        probe.rmdir()
+
+
+def sweep() -> None:
+    """Remove those whose makers are gone. The kernel refuses if a process is still inside."""
+    own = cgroups.of(os.getpid())
+    for folder in Path(own.folder).glob(f"{_PREFIX}[0-9]*") if own else ():
+        maker = folder.name.removeprefix(_PREFIX).partition("-")[0]
+        if not Path("/proc", maker).exists():
+            with contextlib.suppress(OSError):
+                folder.rmdir()

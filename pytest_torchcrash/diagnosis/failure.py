@@ -164,7 +164,21 @@ def sender_of(process: Process, record: Record) -> Process | None:
 
 
 def _was_told_to_end(process: Process, record: Record) -> bool:
-    return process is not record.processes[0] and sender_of(process, record) is not None
+    sender = sender_of(process, record)
+    if sender is None or process is record.processes[0]:
+        return False
+    return process.role == "child" or not is_outsider(sender.pid, process, record)
+
+
+def is_outsider(pid: int | None, victim: Process, record: Record) -> bool:
+    """Whether a sender has no say over `victim`: it is outside the job, or only runs beside it."""
+    known = {process.pid: process for process in record.processes}
+    if pid not in known:
+        return True
+    above: Process | None = victim
+    while above and above.pid != pid:
+        above = known.pop(above.parent, None)
+    return above is None and known[pid].role == "child"
 
 
 def _was_missed(child: Process, record: Record) -> bool:

@@ -23,7 +23,9 @@ PATTERN_KEYS = (
     "python",
     "error",
     "output",
+    "feeder",
     "mapping",
+    "code",
 )
 
 _LIMIT_MIB = 1
@@ -40,6 +42,10 @@ class Conditions(Table, frozen=True):
     overflow: bool | None = None
     truncated: bool | None = None
     corrupt: bool | None = None
+    shm_full: bool | None = None
+    oom_kill: bool | None = None
+    outside: bool | None = None
+    warned: bool | None = None
     min_depth: int | None = None
     top: Words | None = None
     caller: Words | None = None
@@ -49,7 +55,9 @@ class Conditions(Table, frozen=True):
     python: Words | None = None
     error: Words | None = None
     output: Words | None = None
+    feeder: Words | None = None
     mapping: Words | None = None
+    code: Words | None = None
 
     def __post_init__(self) -> None:
         tables.check_words("outcome", self.outcome, Outcome)
@@ -73,12 +81,16 @@ class Rule(Conditions, frozen=True):
 
 
 class Description(Table, frozen=True):
-    """The content of a mode.toml. `fixed_in` is the torch release that ended the mode."""
+    """The content of a mode.toml. `fixed_in` is the torch release that ended the mode.
+
+    `confirm` says what would tell it from another mode that fits too.
+    """
 
     title: str
     symptom: str
     cause: str
     fix: str
+    confirm: str | None = None
     fixed_in: str | None = None
     links: tuple[str, ...] = ()
     rule: tuple[Rule, ...] = ()

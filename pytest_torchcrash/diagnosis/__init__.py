@@ -26,7 +26,8 @@ class Diagnosis:
 
     @property
     def mode(self) -> Mode | None:
-        return self.candidates[0].mode if self.candidates else None
+        best = matching.chosen(self.candidates)
+        return best.mode if best else None
 
 
 def diagnose(record: Record, modes: Iterable[Mode] | None = None) -> Diagnosis:

@@ -4,11 +4,14 @@ import re
 from dataclasses import dataclass
 
 from pytest_torchcrash.diagnosis import frames
-from pytest_torchcrash.diagnosis.failure import Failure
-from pytest_torchcrash.record.model import Outcome, Record, Role
+from pytest_torchcrash.diagnosis.failure import Failure, is_outsider, moment
+from pytest_torchcrash.logs import tracebacks
+from pytest_torchcrash.logs.launchers import OUT_OF_MEMORY
+from pytest_torchcrash.record.model import Outcome, Process, Record, Role
 from pytest_torchcrash.record.stack import NativeFrame
 
 DEEP = 1000  # frames: no ordinary stack has this many
+NEARLY_FULL = 0.9
 _LARGEST_FRAME = 1 << 16
 _COLLECTOR = re.compile(r"(gc_collect\w*|_?PyGC_Collect\w*|delete_garbage|collect_with_callback)\b")
 
@@ -23,6 +26,10 @@ class Facts:
     overflow: bool | None
     truncated: bool
     corrupt: bool
+    shm_full: bool | None
+    oom_kill: bool | None
+    outside: bool | None
+    warned: bool | None
     depth: int
     top: tuple[NativeFrame, ...]
     caller: tuple[NativeFrame, ...]
@@ -32,7 +39,9 @@ class Facts:
     python: tuple[str, ...]
     error: tuple[str, ...]
     output: tuple[str, ...]
+    feeder: tuple[str, ...]
     mapping: tuple[str, ...]
+    code: tuple[str, ...]
 
 
 def is_overflow(failure: Failure) -> bool | None:
@@ -51,8 +60,9 @@ def gather(outcome: Outcome, failure: Failure, record: Record) -> Facts:
         f for f in native.frames if not frames.is_c_library(f) and frames.kind(f) != "runtime"
     )
     in_collector = any(_COLLECTOR.match(frame.function or "") for frame in native.frames)
-    mapping = process.death and process.death.mapping
     told = f"{error.type}: {error.message}" if error else ""
+    death = process.death
+    mapping = death and death.mapping
     return Facts(
         outcome=outcome,
         signal=failure.signal,
@@ -62,6 +72,10 @@ def gather(outcome: Outcome, failure: Failure, record: Record) -> Facts:
         overflow=is_overflow(failure),
         truncated=not native.complete,
         corrupt=failure.thread is not None and failure.thread.corrupt,
+        shm_full=_is_shm_full(process),
+        oom_kill=True if process.message == OUT_OF_MEMORY else death.oom_kill if death else None,
+        outside=_is_from_outside(process, record),
+        warned=None if record.log else _was_warned(process, record),
         depth=native.depth,
         top=telling[:1],
         caller=telling[1:2],
@@ -78,5 +92,40 @@ def gather(outcome: Outcome, failure: Failure, record: Record) -> Facts:
         error=(told, " ".join(told.split())) if error else (),
         # A log's record may have had to cut the passage itself.
         output=(record.output, *filter(None, [process.message])),
+        feeder=_dropped_by_feeders(record.output),
         mapping=(f"{mapping.permissions} {mapping.path or ''}".strip(),) if mapping else (),
+        code=(death.code,) if death and death.code else (),
+    )
+
+
+def _is_shm_full(process: Process) -> bool | None:
+    use = process.resources
+    if use is None or use.shm_used is None or not use.shm_size:
+        return None
+    return use.shm_used >= NEARLY_FULL * use.shm_size
+
+
+def _is_from_outside(process: Process, record: Record) -> bool | None:
+    sender = process.death.sender if process.death else None
+    return None if sender is None else is_outsider(sender, process, record)
+
+
+def _was_warned(process: Process, record: Record) -> bool:
+    """Whether the process, or the command, had caught an outsider's request to end."""
+    return any(
+        request.name in ("SIGTERM", "SIGHUP")
+        and request.sender is not None
+        and is_outsider(request.sender, each, record)
+        and (request.time or 0) <= moment(process)
+        for each in (process, record.processes[0])
+        for request in each.handled
+    )
+
+
+def _dropped_by_feeders(output: str) -> tuple[str, ...]:
+    """A multiprocessing queue's thread prints what kept it from sending an item, and goes on."""
+    return tuple(
+        error.summary
+        for error in (tracebacks.parse(output) if "_feed" in output else ())
+        if any(frame.function == "_feed" for frame in error.stack.frames)
     )

@@ -1,7 +1,7 @@
 """Testing the rules of each mode against the facts, and saying what matched."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
@@ -19,6 +19,10 @@ _FLAGS = {
     "overflow": ("the fault is at the end of the stack", "the fault is not on the stack"),
     "truncated": ("the outer end of the stack is missing", "the stack is whole"),
     "corrupt": ("the debugger calls the stack corrupt", "the stack is not called corrupt"),
+    "shm_full": ("/dev/shm was full", "/dev/shm had room"),
+    "oom_kill": ("the kernel's OOM killer struck", "the kernel's OOM killer did not strike"),
+    "outside": ("no launcher or rank of the job sent it", "the job sent the signal itself"),
+    "warned": ("the job had been told to end", "the job had not been told to end"),
 }
 _PLACES = {
     "top": "the innermost frame is {}",
@@ -29,7 +33,9 @@ _PLACES = {
     "python": "the Python stack has {}",
     "error": 'the exception says "{}"',
     "output": 'the output says "{}"',
+    "feeder": 'a queue dropped an item with "{}"',
     "mapping": "the address is in the mapping {}",
+    "code": "the signal's code is {}",
 }
 
 
@@ -51,6 +57,12 @@ def candidates(facts: Facts, modes: Iterable[Mode]) -> tuple[Candidate, ...]:
         ]
         found += sorted(matches, key=_strength)[:1]
     return tuple(sorted(found, key=_strength))
+
+
+def chosen(found: Sequence[Candidate]) -> Candidate | None:
+    """The best of `found`. Of several mere suspicions, none is better than another."""
+    undecided = len(found) > 1 and found[0].confidence == "suspected"
+    return None if undecided or not found else found[0]
 
 
 def _strength(candidate: Candidate) -> tuple[int, int]:

@@ -19,6 +19,8 @@ def page(mode: Mode) -> str:
         ("Fix", about.fix),
     ):
         lines += labelled(label, paragraph)
+    if about.confirm:
+        lines += labelled("To tell", about.confirm)
     if about.fixed_in:
         lines += labelled("Fixed in", f"torch {about.fixed_in}")
     for label, items in (("Links", about.links), ("Scripts", mode.scripts)):

@@ -3,13 +3,13 @@
 import re
 
 from pytest_torchcrash.diagnosis import Diagnosis, hosts
+from pytest_torchcrash.diagnosis.facts import NEARLY_FULL
 from pytest_torchcrash.diagnosis.failure import Failure, moment
 from pytest_torchcrash.diagnosis.hosts import Weight
 from pytest_torchcrash.record.model import Gpu, Process, Record, Resources, Signal
 from pytest_torchcrash.report import phrases, standstill
 
 _SCHEDULER = re.compile(r"slurm|srun|pbs_|sge_|condor|sbatchd|kubelet|containerd")
-_NEARLY_FULL = 0.9
 _MAX_HOSTS = 8
 
 
@@ -68,7 +68,7 @@ def _in_use(failure: Failure) -> str | None:
     shares = _shares(use, process)
     if failure.kind != "killed":
         # A cgroup's usage counts the page cache, which fills it in any healthy job.
-        full = [words for words, used, size in shares[1:] if size and used >= _NEARLY_FULL * size]
+        full = [words for words, used, size in shares[1:] if size and used >= NEARLY_FULL * size]
         return "; ".join(full) or None
     told = [f"{size(use.resident)} of memory"] if use.resident else []
     told += [words for words, _, limit in shares if limit]

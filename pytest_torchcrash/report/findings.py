@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pytest_torchcrash.diagnosis import Diagnosis, frames, gaps, hangs
 from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.diagnosis.matching import Candidate
 from pytest_torchcrash.record.model import Record
 from pytest_torchcrash.record.stack import PythonFrame
 from pytest_torchcrash.report import circumstances, phrases, standstill
@@ -58,15 +59,25 @@ def _cause(diagnosis: Diagnosis) -> list[Finding]:
     if not diagnosis.candidates:
         return [Finding("Cause", "Unknown: this matches no known failure mode.")]
     best, *others = diagnosis.candidates
-    return [
-        Finding("Cause", f"{best.mode.id} ({best.confidence}): {best.mode.about.cause}"),
-        Finding("Evidence", "; ".join(best.evidence)),
-        Finding("Fix", best.mode.about.fix),
-        *(
-            Finding("Or", f"{other.mode.id} ({other.confidence}): {'; '.join(other.evidence)}")
-            for other in others
-        ),
-    ]
+    if diagnosis.mode is None:
+        found = [Finding("Cause", "Undecided: the evidence fits more than one failure mode.")]
+        found.append(_rival("Either", best))
+    else:
+        found = [
+            Finding("Cause", f"{best.mode.id} ({best.confidence}): {best.mode.about.cause}"),
+            Finding("Evidence", "; ".join(best.evidence)),
+            Finding("Fix", best.mode.about.fix),
+        ]
+    found += [_rival("Or", other) for other in others]
+    for mode in (each.mode for each in diagnosis.candidates if others):
+        found.append(Finding("To tell", f"If {mode.id}: {mode.about.confirm or mode.about.symptom}"))
+    return found
+
+
+def _rival(label: str, candidate: Candidate) -> Finding:
+    mode, evidence = candidate.mode, "; ".join(candidate.evidence)
+    said = f"{mode.id} ({candidate.confidence}): {mode.about.title}. Evidence: {evidence}"
+    return Finding(label, said)
 
 
 def _aside(failure: Failure, record: Record) -> list[Finding]:

@@ -30,6 +30,12 @@ def test_no_script_stages_its_failure_or_imports_us():
     assert [path for path in BUNDLED if staged.search(path.read_text())] == []
 
 
+def test_only_the_scheduler_of_external_signal_runs_kill():
+    runs_kill = re.compile(r"\bp?kill -|[\"']p?kill[\"']|send_signal")
+    found = {path.parent.name for path in BUNDLED if runs_kill.search(path.read_text())}
+    assert found == {"external-signal"}
+
+
 @pytest.mark.parametrize(
     ("rules", "message"),
     [

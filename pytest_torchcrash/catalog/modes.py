@@ -1,12 +1,13 @@
 """Failure modes: one folder each, described by its mode.toml."""
 
 import functools
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from pytest_torchcrash import files
-from pytest_torchcrash.catalog import scripts, tables
+from pytest_torchcrash.catalog import project, scripts, tables
 from pytest_torchcrash.catalog.expectations import Words
 from pytest_torchcrash.catalog.tables import Table
 from pytest_torchcrash.errors import TorchcrashError, suggestion
@@ -130,15 +131,31 @@ def load(folder: Path) -> Mode:
 
 
 @functools.cache
+def within(folder: Path) -> tuple[Mode, ...]:
+    if os.path.exists(folder / MODE_FILE):
+        raise TorchcrashError(
+            f"{folder / MODE_FILE}: each mode needs a folder of its own, named after it, within"
+            " the folder of modes."
+        )
+    return tuple(load(path.parent) for path in sorted(folder.glob(f"*/{MODE_FILE}")))
+
+
 def bundled() -> tuple[Mode, ...]:
-    return tuple(load(path.parent) for path in sorted(bundled_folder().glob(f"*/{MODE_FILE}")))
+    return within(bundled_folder())
+
+
+def known() -> tuple[Mode, ...]:
+    """A project's modes come first, and so win a tie. They replace bundled ones of their names."""
+    folder = project.current_folder()
+    own = {mode.id: mode for mode in (within(folder) if folder else ())}
+    return (*own.values(), *(mode for mode in bundled() if mode.id not in own))
 
 
 def named(mode_id: str) -> Mode:
-    known = {mode.id: mode for mode in bundled()}
-    if mode_id not in known:
-        raise TorchcrashError(f'There is no mode "{mode_id}". {suggestion(mode_id, known)}')
-    return known[mode_id]
+    by_id = {mode.id: mode for mode in known()}
+    if mode_id not in by_id:
+        raise TorchcrashError(f'There is no mode "{mode_id}". {suggestion(mode_id, by_id)}')
+    return by_id[mode_id]
 
 
 def of_script(path: Path) -> Mode | None:
@@ -147,5 +164,6 @@ def of_script(path: Path) -> Mode | None:
 
 
 def with_own(own: Mode | None) -> tuple[Mode, ...]:
-    """The bundled modes, and a project's own, which replaces one of the same name."""
-    return (*(mode for mode in bundled() if not own or mode.id != own.id), *filter(None, [own]))
+    """The known modes, and a script's own, which replaces one of the same name."""
+    by_id = {mode.id: mode for mode in (*known(), *filter(None, [own]))}
+    return tuple(by_id.values())

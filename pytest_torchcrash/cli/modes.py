@@ -2,7 +2,7 @@
 
 import click
 
-from pytest_torchcrash.catalog import modes as known
+from pytest_torchcrash.catalog import modes as catalog
 from pytest_torchcrash.report import catalogue
 
 
@@ -11,5 +11,5 @@ from pytest_torchcrash.report import catalogue
 def modes(mode_id: str | None) -> None:
     """List the known failure modes, or describe one."""
     click.echo(
-        catalogue.page(known.named(mode_id)) if mode_id else catalogue.index(known.bundled())
+        catalogue.page(catalog.named(mode_id)) if mode_id else catalogue.index(catalog.known())
     )

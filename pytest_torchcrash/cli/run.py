@@ -76,6 +76,7 @@ def run(
         require_posix()
         from pytest_torchcrash.cli import running
 
+        running.check_own_modes()
         variables = _simulation(command) if cuda else {}
         folder = running.new_folder(out, command)
         job = Job(

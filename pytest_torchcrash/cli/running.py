@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from pytest_torchcrash import files
 from pytest_torchcrash.capture.job import CannotStart, Job
 from pytest_torchcrash.capture.supervisor import Run, supervise
+from pytest_torchcrash.catalog import project
 from pytest_torchcrash.cli import ending
 from pytest_torchcrash.cli.speech import say
 from pytest_torchcrash.errors import TorchcrashError
@@ -23,6 +24,14 @@ class Saved(NamedTuple):
 
     run: Run
     folder: Path | None
+
+
+def check_own_modes() -> None:
+    """A mistake in a project's modes is better heard of now than when the job has died."""
+    if project.current_folder():
+        from pytest_torchcrash.catalog import modes
+
+        modes.known()
 
 
 def new_folder(out: Path, command: tuple[str, ...]) -> Path:
@@ -56,7 +65,7 @@ def _warm_up() -> None:
     from pytest_torchcrash.report import terminal  # noqa: F401
 
     pystacks.reader()
-    modes.bundled()
+    modes.known()
 
 
 def _plainly_passed(record: Record) -> bool:

@@ -31,11 +31,11 @@ class Diagnosis:
 
 
 def diagnose(record: Record, modes: Iterable[Mode] | None = None) -> Diagnosis:
-    """Diagnose `record` against `modes`, by default the bundled ones."""
+    """Diagnose `record` against `modes`, by default the project's and the bundled ones."""
     outcome, failure = hearsay.first(record) if record.log else first(record)
     if failure is None:
         return Diagnosis(record, outcome)
-    known = catalogue.bundled() if modes is None else modes
+    known = catalogue.known() if modes is None else modes
     return Diagnosis(
         record,
         outcome,

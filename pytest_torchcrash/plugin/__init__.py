@@ -1,5 +1,6 @@
 """The pytest plugin's entry. It declares the options, and loads the rest only when asked."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -104,9 +105,11 @@ def pytest_timeout_set_timer(item: pytest.Item, settings: Any) -> bool | None:
 @pytest.fixture
 def torchcrash(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
-) -> "Runner":
+) -> Iterator["Runner"]:
     """`torchcrash.run(script_or_command)` runs it supervised, and returns what became of it."""
     from pytest_torchcrash.api import Runner
+    from pytest_torchcrash.catalog import project
     from pytest_torchcrash.plugin import deadlines
 
-    return Runner(tmp_path_factory.mktemp("torchcrash"), _deadline=deadlines.of(request.node))
+    with project.entered(request.config.rootpath):
+        yield Runner(tmp_path_factory.mktemp("torchcrash"), _deadline=deadlines.of(request.node))

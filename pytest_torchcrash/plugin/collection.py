@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from pytest_torchcrash.catalog import modes, scripts
+from pytest_torchcrash.catalog import modes, project, scripts
 from pytest_torchcrash.plugin.item import ScriptItem
 from pytest_torchcrash.plugin.options import Options, shown
 
@@ -66,6 +66,10 @@ class Collection:
             searched = (config.rootpath / path for path in config.args)
             if not any(own.is_relative_to(path.resolve()) for path in searched):
                 config.args.append(_OWN_FOLDER)
+        if self._whole_suite and (folder := project.current_folder()):
+            searched = (config.invocation_params.dir / path for path in config.args)
+            if not any(folder.is_relative_to(path.resolve()) for path in searched):
+                config.args.append(str(folder))
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         return True if collection_path == self._options.out else None

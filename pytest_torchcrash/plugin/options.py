@@ -1,5 +1,6 @@
 """The plugin's settings, from the command line and the ini file."""
 
+import contextlib
 import itertools
 import os
 import shlex
@@ -12,6 +13,7 @@ from typing import Any, cast, get_args
 import pytest
 
 from pytest_torchcrash.capture import target
+from pytest_torchcrash.catalog import modes, project
 from pytest_torchcrash.errors import TorchcrashError, suggestion
 from pytest_torchcrash.study import results
 from pytest_torchcrash.study.bench import Cuda
@@ -89,6 +91,7 @@ def _pytest_command(here: Path) -> list[str]:
 
 def read(config: pytest.Config) -> Options:
     _check_ini_was_found(config)
+    _enter_project(config)
     # A path is relative to where it was written.
     here = config.invocation_params.dir
     ini_folder = config.inipath.parent if config.inipath else here
@@ -112,6 +115,13 @@ def read(config: pytest.Config) -> Options:
     labelled = _labelled(pythons, torches) | dict.fromkeys(torches, "")
     labelled = labelled or {DEFAULT_TARGET: sys.executable}
     return Options(out, cast(Cuda, cuda), labelled, baseline, int(repeat), torches, index)
+
+
+def _enter_project(config: pytest.Config) -> None:
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    stack.enter_context(project.entered(config.rootpath))
+    modes.known()  # a mistake in one stops the run here, and does not fail each script
 
 
 def _path(config: pytest.Config, key: str) -> Path | None:

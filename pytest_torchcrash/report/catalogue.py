@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 
 from pytest_torchcrash.catalog.modes import Mode
-from pytest_torchcrash.report.text import labelled, table
+from pytest_torchcrash.report.text import labelled, one_line, table
 
 
 def index(modes: Iterable[Mode]) -> str:
-    return "\n".join(table([(mode.id, mode.about.title) for mode in modes]))
+    return "\n".join(table([(one_line(mode.id), one_line(mode.about.title)) for mode in modes]))
 
 
 def page(mode: Mode) -> str:
     about = mode.about
-    lines = [f"{mode.id}: {about.title}", ""]
+    lines = [one_line(f"{mode.id}: {about.title}"), ""]
     for label, paragraph in (
         ("Symptom", about.symptom),
         ("Cause", about.cause),

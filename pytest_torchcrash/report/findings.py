@@ -70,7 +70,9 @@ def _cause(diagnosis: Diagnosis) -> list[Finding]:
         ]
     found += [_rival("Or", other) for other in others]
     for mode in (each.mode for each in diagnosis.candidates if others):
-        found.append(Finding("To tell", f"If {mode.id}: {mode.about.confirm or mode.about.symptom}"))
+        found.append(
+            Finding("To tell", f"If {mode.id}: {mode.about.confirm or mode.about.symptom}")
+        )
     return found
 
 

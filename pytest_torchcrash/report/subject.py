@@ -18,7 +18,7 @@ _Content = tuple[list[_Evidence], list[tuple[str, Target]], list[Result]]
 class Source(NamedTuple):
     """`folder` is the record's, relative to what is reported on. `output` is the whole log.
 
-    `modes` are those to diagnose against, by default the bundled ones.
+    `modes` are those to diagnose against, by default the project's and the bundled ones.
     """
 
     record: Record

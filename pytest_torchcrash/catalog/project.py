@@ -1,0 +1,78 @@
+"""Where a project keeps failure modes of its own."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_torchcrash import files
+from pytest_torchcrash.catalog import tables
+from pytest_torchcrash.catalog.tables import Table
+from pytest_torchcrash.errors import TorchcrashError
+
+VARIABLE = "TORCHCRASH_MODES"
+_FILE = "pyproject.toml"
+_LIMIT_MIB = 8
+
+
+class _Settings(Table, frozen=True):
+    modes: str | None = None
+
+
+_entered: list[Path | None] = []
+
+
+def current_folder() -> Path | None:
+    """That of the project which was entered last, or else of the one that we were started in."""
+    return _entered[-1] if _entered else _at_start()
+
+
+@contextlib.contextmanager
+def entered(root: Path) -> Iterator[None]:
+    """For pytest, which may be started anywhere, and whose tests change directory."""
+    _entered.append(modes_folder(root))
+    try:
+        yield
+    finally:
+        _entered.pop()
+
+
+@functools.cache  # a job may outlast its checkout
+def _at_start() -> Path | None:
+    return modes_folder(None)
+
+
+def modes_folder(start: Path | None) -> Path | None:
+    """The variable's, or the nearest pyproject.toml's from `start`, by default from here, up."""
+    if (given := os.environ.get(VARIABLE)) is not None:
+        return _folder(Path(), given, VARIABLE) if given else None
+    try:
+        start = start or Path.cwd()
+    except OSError:  # it has been removed
+        return None
+    for path in (folder / _FILE for folder in (start, *start.parents)):
+        if settings := _settings(path):
+            return _folder(path.parent, settings.modes, str(path)) if settings.modes else None
+    return None
+
+
+def _settings(path: Path) -> _Settings | None:
+    """None without our table. What is wrong with a file that never names us is not our business."""
+    try:
+        text = files.read_text(path, _LIMIT_MIB)
+    except TorchcrashError:
+        return None
+    tools = tables.parse(text, path).get("tool") if "torchcrash" in text else None
+    if not isinstance(tools, dict) or "torchcrash" not in tools:
+        return None
+    return tables.convert(tools["torchcrash"], _Settings, path, "[tool.torchcrash]", {})
+
+
+def _folder(base: Path, given: str, source: str) -> Path:
+    folder = base / os.path.expanduser(given)
+    if not os.path.isdir(folder):
+        raise TorchcrashError(f'{source}: the modes are to be in "{given}", which is not a folder.')
+    if not os.access(folder, os.R_OK | os.X_OK):
+        raise TorchcrashError(f'{source}: cannot read the folder of modes, "{given}".')
+    return folder.resolve()

@@ -164,6 +164,11 @@ def test_a_pickling_error_is_no_lost_batch_unless_a_feeder_had_it_and_a_loader_w
         (traceback("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB"), []),
         ("slurmstepd: error: *** JOB 4 ON n1 CANCELLED AT 10:00 DUE TO PREEMPTION ***\n", [SIGNAL]),
         (worker_killed("Terminated"), [SIGNAL]),
+        (
+            dropped("TypeError: cannot pickle 'generator' object")
+            + "slurmstepd: error: *** JOB 4 ON n1 CANCELLED AT 10:00 DUE TO TIME LIMIT ***\n",
+            [SIGNAL, PICKLE],
+        ),
         ("terminate called without an active exception\nAborted (core dumped)\n", []),
     ],
     ids=lambda value: value.splitlines()[-1][-40:] if isinstance(value, str) else "+".join(value),

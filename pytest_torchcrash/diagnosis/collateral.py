@@ -43,7 +43,7 @@ def after(first: Failure, record: Record) -> tuple[Collateral, ...]:
             continue
         elif process.role == "worker" and failures.moment(process) < failures.moment(first.process):
             continue  # an earlier epoch's
-        elif not faulted and (sender := failures.sender_of(process, record)):
+        elif not faulted and (sender := failures.dismisser_of(process, record)):
             found.append(Collateral(process, "ended", sender))
         elif process.death and process.death.oom_kill is False and process.rank is not None:
             found.append(Collateral(process, "ended"))  # SIGKILL has no sender, but this is who

@@ -163,11 +163,15 @@ def sender_of(process: Process, record: Record) -> Process | None:
     return next((other for other in record.processes if other.pid in senders), None)
 
 
-def _was_told_to_end(process: Process, record: Record) -> bool:
+def dismisser_of(process: Process, record: Record) -> Process | None:
+    """That sender, if it has a say over this process. Any may end a plain child."""
     sender = sender_of(process, record)
-    if sender is None or process is record.processes[0]:
-        return False
-    return process.role == "child" or not is_outsider(sender.pid, process, record)
+    is_meddling = sender and process.role != "child" and is_outsider(sender.pid, process, record)
+    return None if is_meddling else sender
+
+
+def _was_told_to_end(process: Process, record: Record) -> bool:
+    return process is not record.processes[0] and dismisser_of(process, record) is not None
 
 
 def is_outsider(pid: int | None, victim: Process, record: Record) -> bool:

@@ -215,6 +215,13 @@ def test_a_request_to_end_is_external_unless_the_job_itself_made_it():
     assert found(killed("SIGTERM", sender=1)) == []
 
 
+def test_a_parent_that_outlives_an_outsiders_signal_was_not_ended_by_it():
+    warned = replace(PARENT, handled=(Signal("SIGTERM", 0.5, sender=3),))
+    beside = Process(pid=3, parent=1, role="child", exit_code=0)
+    (after,) = diagnose(killed("SIGTERM", beside, parent=warned, sender=3)).collateral
+    assert (after.process.pid, after.fate) == (1, "exited")
+
+
 def test_a_launcher_that_is_a_plain_child_still_has_a_say_over_its_ranks():
     launcher = Process(pid=2, parent=1, role="child", exit_code=1)
     rank = died(3, "SIGTERM", death={"sender": 2}, role="rank", rank=0, parent=2)

@@ -1,4 +1,4 @@
-"""The cgroups that scripts make beneath ours, which outlive a script that is killed."""
+"""The cgroups that scripts make beneath ours, and what else outlives a script that is killed."""
 
 import contextlib
 import os
@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from pytest_torchcrash.capture import cgroups
+from pytest_torchcrash.record.model import Record
 
 _PREFIX = "torchcrash-repro-"  # then the pid of the process that made it
 _SWAP = ("memory.swappiness", "memory.swap.max")
@@ -33,3 +34,12 @@ def sweep() -> None:
         if not Path("/proc", maker).exists():
             with contextlib.suppress(OSError):
                 folder.rmdir()
+
+
+def unregister_openmp(record: Record) -> None:
+    """LLVM's runtime keeps a file for each process, and removes it only at an orderly exit."""
+    for pid in (process.pid for process in record.processes):
+        if not os.path.exists(f"/proc/{pid}"):
+            for uid in {os.getuid(), 0}:  # a script is root in a namespace of its own
+                with contextlib.suppress(OSError):
+                    os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{uid}")

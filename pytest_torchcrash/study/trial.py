@@ -87,10 +87,12 @@ def run(
             environment=Environment(simulated=own.simulated, target=bench.target),
         )
         try:
-            return isolated.run(job)
+            record = isolated.run(job)
         finally:
             if "cgroup" in several(settings.needs):
                 confinement.sweep()
+    confinement.unregister_openmp(record)
+    return record
 
 
 def clear(folder: Path) -> None:

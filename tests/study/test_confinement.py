@@ -37,3 +37,11 @@ def test_the_cgroup_of_a_killed_script_is_removed_and_a_living_ones_is_not(tmp_p
         living.rmdir()
     assert process.death.name == "SIGKILL"
     assert not os.path.exists(f"{prefix}{process.pid}")
+
+
+def test_the_file_that_llvms_openmp_keeps_for_a_dead_process_is_removed(tmp_path):
+    name = "f'/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}'"
+    body = f"import os\nprint(open({name}, 'w').name)"
+    record = trial.run(scripts.load(script(tmp_path / "a.py", "", body)), BENCH, tmp_path / "out")
+    assert record.output.startswith("/dev/shm/__KMP")
+    assert not os.path.exists(record.output.strip())

@@ -6,10 +6,10 @@ from pathlib import Path
 import click
 
 from pytest_torchcrash.capture.job import require_posix
+from pytest_torchcrash.cli import options
 from pytest_torchcrash.cli.speech import say
 
 _NO_CHANGE, _INTERRUPTED = 1, 130
-_PATH = click.Path(path_type=Path, readable=False)
 
 
 @click.command()
@@ -24,17 +24,10 @@ _PATH = click.Path(path_type=Path, readable=False)
     metavar="N",
     help="A release counts as passing only after N runs. For crashes that come and go.",
 )
-@click.option("--cuda", type=click.Choice(["simulate"]), help="Run a GPU script on simulated CUDA.")
-@click.option(
-    "--out",
-    type=_PATH,
-    default="torchcrash-results",
-    show_default=True,
-    metavar="DIR",
-    help="The records, and what is needed to resume, go into a folder in here.",
-)
+@options.cuda
+@options.out("The records, and what is needed to resume, go into a folder in here.")
 @click.option("--json", "as_json", is_flag=True, help="Print one object with the steps.")
-@click.argument("script", type=_PATH)
+@click.argument("script", type=options.PATH)
 def bisect(
     old: str,
     new: str,

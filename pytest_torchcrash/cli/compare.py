@@ -5,16 +5,15 @@ from pathlib import Path
 
 import click
 
+from pytest_torchcrash.cli import options
 from pytest_torchcrash.cli.speech import say
 from pytest_torchcrash.report import comparison
 from pytest_torchcrash.study import pairing
 
-_PATH = click.Path(path_type=Path, readable=False)
-
 
 @click.command()
-@click.argument("old", type=_PATH)
-@click.argument("new", type=_PATH)
+@click.argument("old", type=options.PATH)
+@click.argument("new", type=options.PATH)
 @click.option("--json", "as_json", is_flag=True, help="Print one object with both tables.")
 def compare(old: Path, new: Path, as_json: bool) -> None:
     """Say what changed between two runs, and what differs in their environments.

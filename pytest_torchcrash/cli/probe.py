@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from pytest_torchcrash.capture.job import Job, Limits, require_posix
-from pytest_torchcrash.cli.run import _seconds, _simulation
+from pytest_torchcrash.cli import options
 from pytest_torchcrash.cli.speech import say
 from pytest_torchcrash.errors import TorchcrashError, reason
 from pytest_torchcrash.record.model import Environment
@@ -26,46 +26,15 @@ _STALL = 120.0  # seconds: a wait that spins, as NCCL's does, is never idle
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path, readable=False),
-    default="torchcrash-results",
-    show_default=True,
-    metavar="DIR",
-    help="The record and the result get a folder of their own in here.",
+@options.out("The record and the result get a folder of their own in here.")
+@options.seconds("--budget", "Stop after S seconds in all, with what is known by then.", 900)
+@options.seconds("--idle", "A run that uses no CPU and prints nothing for S seconds has hung.", 10)
+@options.seconds(
+    "--timeout", "A run that takes S seconds has hung. For a hang that keeps a CPU busy."
 )
-@click.option(
-    "--budget",
-    type=float,
-    default=900,
-    callback=_seconds,
-    show_default=True,
-    metavar="S",
-    help="Stop after S seconds in all, with what is known by then.",
-)
-@click.option(
-    "--idle",
-    type=float,
-    default=10,
-    callback=_seconds,
-    show_default=True,
-    metavar="S",
-    help="A run that uses no CPU and prints nothing for S seconds has hung.",
-)
-@click.option(
-    "--timeout",
-    type=float,
-    callback=_seconds,
-    metavar="S",
-    help="A run that takes S seconds has hung. For a hang that keeps a CPU busy.",
-)
-@click.option(
-    "--cuda",
-    type=click.Choice(["simulate"]),
-    help="Run on a simulated CUDA runtime, whose kernels compute nothing.",
-)
+@options.cuda
 @click.option("--json", "as_json", is_flag=True, help="Print one object in place of the table.")
-@click.argument("command", metavar="-- CMD...", nargs=-1, required=True, type=click.UNPROCESSED)
+@options.command
 def probe(
     out: Path,
     budget: float,
@@ -88,7 +57,7 @@ def probe(
         directory = os.getcwd()
     except OSError as error:
         raise TorchcrashError(f"The current directory cannot be used: {reason(error)}.") from None
-    variables = _simulation(command) if cuda else {}
+    variables = options.simulation(command) if cuda else {}
     folder = running.new_folder(out, command)
     job = Job(
         command,

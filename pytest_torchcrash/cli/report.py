@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from pytest_torchcrash.cli import options
 from pytest_torchcrash.cli.speech import say
 
 
@@ -11,7 +12,7 @@ from pytest_torchcrash.cli.speech import say
 @click.argument("path", type=click.Path(path_type=Path, readable=False, allow_dash=True))
 @click.option(
     "--out",
-    type=click.Path(path_type=Path, readable=False),
+    type=options.PATH,
     required=True,
     metavar="FILE",
     help="Ends in .md to paste, .zip to attach or .html to browse.",

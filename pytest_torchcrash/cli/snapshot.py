@@ -4,15 +4,14 @@ from pathlib import Path
 
 import click
 
+from pytest_torchcrash.cli import options
 from pytest_torchcrash.cli.speech import say
 from pytest_torchcrash.report import progress, standstill
 from pytest_torchcrash.study import snapshots
 
 
 @click.command()
-@click.argument(
-    "folder", type=click.Path(path_type=Path, readable=False), default="torchcrash-results"
-)
+@click.argument("folder", type=options.PATH, default="torchcrash-results")
 def snapshot(folder: Path) -> None:
     """Show where each process of a running job is, and let it go on.
 

@@ -1,0 +1,71 @@
+"""The options that several commands share."""
+
+import math
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from pytest_torchcrash.cli.speech import say
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+# Whether it can be read is for the command to say, in its own words.
+PATH = click.Path(path_type=Path, readable=False)
+
+cuda = click.option(
+    "--cuda",
+    type=click.Choice(["simulate"]),
+    help="Run on a simulated CUDA runtime, whose kernels compute nothing.",
+)
+command = click.argument(
+    "command", metavar="-- CMD...", nargs=-1, required=True, type=click.UNPROCESSED
+)
+
+
+def out(help: str) -> Callable[[_Command], _Command]:
+    return click.option(
+        "--out",
+        type=PATH,
+        default="torchcrash-results",
+        show_default=True,
+        metavar="DIR",
+        help=help,
+    )
+
+
+def seconds(name: str, help: str, default: float | None = None) -> Callable[[_Command], _Command]:
+    return click.option(
+        name,
+        type=float,
+        default=default,
+        callback=_positive,
+        show_default=True,
+        metavar="S",
+        help=help,
+    )
+
+
+def _positive(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise click.BadParameter("give a positive number of seconds.")
+    return value
+
+
+def simulation(words: tuple[str, ...]) -> dict[str, str]:
+    """The variables that `--cuda simulate` adds for this command. It says that it does."""
+    from pytest_torchcrash import simcuda
+    from pytest_torchcrash.capture import target
+    from pytest_torchcrash.report import phrases
+    from pytest_torchcrash.study import bench
+
+    variables = simcuda.variables()
+    # For a launcher or a shell script, which interpreter will run is not known beforehand.
+    if os.path.basename(words[0]).startswith("python") and (python := shutil.which(words[0])):
+        answer = target.ask(os.path.abspath(python), {}, import_torch=False)
+        bench.require_cuda_build(answer.target)
+    say(f"torchcrash: running {phrases.SIMULATED}. Its kernels compute nothing.")
+    return variables

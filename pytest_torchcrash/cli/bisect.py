@@ -12,7 +12,7 @@ from pytest_torchcrash.cli.speech import say
 _NO_CHANGE, _INTERRUPTED = 1, 130
 
 
-@click.command()
+@click.command(short_help="Find the release at which a script's result changes.")
 @click.option("--old", required=True, metavar="V", help="The earlier release.")
 @click.option("--new", required=True, metavar="V", help="The later release, or 'latest'.")
 @click.option("--package", default="torch", show_default=True, metavar="NAME", help="What to vary.")

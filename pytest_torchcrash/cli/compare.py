@@ -11,7 +11,7 @@ from pytest_torchcrash.report import comparison
 from pytest_torchcrash.study import pairing
 
 
-@click.command()
+@click.command(short_help="Say what changed between two runs.")
 @click.argument("old", type=options.PATH)
 @click.argument("new", type=options.PATH)
 @click.option("--json", "as_json", is_flag=True, help="Print one object with both tables.")

@@ -11,7 +11,7 @@ from pytest_torchcrash.study.environments import cache
 _ALL = "all"
 
 
-@click.command()
+@click.command(short_help="List or remove the cached environments.")
 @click.option(
     "--remove",
     "names",

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 _STALL = 120.0  # seconds: a wait that spins, as NCCL's does, is never idle
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(
+    short_help="Find the change that cures a failing command.",
+    context_settings={"allow_interspersed_args": False},
+)
 @options.out("The record and the result get a folder of their own in here.")
 @options.seconds("--budget", "Stop after S seconds in all, with what is known by then.", 900)
 @options.seconds("--idle", "A run that uses no CPU and prints nothing for S seconds has hung.", 10)

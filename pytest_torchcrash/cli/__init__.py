@@ -20,6 +20,7 @@ _COMMANDS = (
     "snapshot",
     "compare",
     "bisect",
+    "reduce",
     "envs",
     "modes",
 )

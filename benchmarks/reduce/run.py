@@ -1,0 +1,152 @@
+"""How far, and at what cost, scripts shrink. docs/reduce.md has the method and the figures.
+
+python benchmarks/reduce/run.py cold [NAME...]      the command itself, as a user runs it
+python benchmarks/reduce/run.py ours [NAME...]      its search, with the cheap test
+python benchmarks/reduce/run.py picire [NAME...]    picire, with the same cheap test
+"""
+
+import argparse
+import io
+import json
+import os
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import tokenize
+from pathlib import Path
+
+from pytest_torchcrash.study.reduce.draft import count_lines
+from pytest_torchcrash.study.reduce.reduction import Reduction
+from pytest_torchcrash.study.reduce.scene import Scene
+from pytest_torchcrash.study.reduce.search import Answer, Search
+
+HERE = Path(__file__).parent
+NEEDS_OLD_TORCH = "filled_forecast"
+# The cheap test: an exit status, and a pattern in the output.
+CASES = {
+    "readonly_features": (1, "Unexpected segmentation fault encountered in worker"),
+    "resumed_checkpoint": (-7, ""),
+    "class_counts": (1, r"(?s)gloo::EnforceNotMet.*process \d terminated with signal SIGABRT"),
+    "kept_targets": (1, "RuntimeError: Too many open files"),
+    NEEDS_OLD_TORCH: (-11, ""),
+}
+
+
+class CheapTest:
+    """What does not compile, or was seen before, is not run and not counted."""
+
+    def __init__(self, name, python, scratch):
+        self.status, self.pattern = CASES[name]
+        self.path, self.answers = scratch / "candidate.py", {}
+        self.runs, self.seconds = 0, 0.0
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.server = subprocess.Popen([python, HERE / "server.py"], text=True, **pipes)
+
+    def __call__(self, text):
+        if text not in self.answers:
+            self.answers[text] = self.run(text)
+        return self.answers[text]
+
+    def run(self, text):
+        try:
+            compile(text, "candidate", "exec")
+        except SyntaxError:
+            return Answer(False)
+        self.path.write_text(text)
+        print(self.path, file=self.server.stdin, flush=True)
+        status, output, seconds = json.loads(self.server.stdout.readline())
+        self.runs, self.seconds = self.runs + 1, self.seconds + seconds
+        same = status == self.status and bool(re.search(self.pattern, output))
+        return Answer(same, broke=status == 1 and not same)
+
+
+def ours(reduction, found, test):
+    draft = reduction.source.draft
+    scene = Scene(draft, found.trace, tuple(draft.labels_at(found.example.lines)))
+    return [draft, *Search(scene, lambda texts: list(map(test, texts)), width=2).drafts()][-1].text
+
+
+def picire(program, script, test, scratch):
+    """Line by line, its default, and again until nothing more goes."""
+    asks, answers, tester = scratch / "asks", scratch / "answers", scratch / "test.sh"
+    os.mkfifo(asks)
+    os.mkfifo(answers)
+    tester.write_text(f'#!/bin/sh\necho "$1" > {asks}\nread status < {answers}\nexit $status\n')
+    tester.chmod(0o700)
+
+    def serve():
+        while True:
+            same = test(Path(asks.read_text().strip()).read_text()).same
+            answers.write_text(f"{int(not same)}\n")
+
+    threading.Thread(target=serve, daemon=True).start()
+    current, before = scratch / script.name, None
+    current.write_text(script.read_text())
+    while (text := current.read_text()) != before:
+        command = [program, "-q", "-i", current, "--test", tester, "-o", scratch / "picire"]
+        subprocess.run([*command, "--encoding", "utf-8"], check=True)
+        current.write_text((scratch / "picire" / script.name).read_text())
+        before = text
+    return text
+
+
+def cold(script, python, out):
+    def cpu():
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    command = [Path(sys.executable).with_name("torchcrash"), "reduce", script, "--out", out]
+    began, spent = time.monotonic(), cpu()
+    said = subprocess.check_output([*command, "--python", python], text=True)
+    runs = re.search(r"after (\d+) runs", said)[1]
+    return f"{runs} runs, {cpu() - spent:.0f} s of CPU, {time.monotonic() - began:.0f} s of wall"
+
+
+def cheap(options, script, python, out):
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        test = CheapTest(script.stem, python, scratch)
+        reduction = Reduction(script, scratch / "unused.py", python, simulate=False)
+        found = reduction.examine()
+        if options.reducer == "ours":
+            text, first_runs = ours(reduction, found, test), reduction.runner.count
+        else:
+            text, first_runs = picire(options.picire, script, test, scratch), 0
+        test.server.communicate()
+        out.write_text(text)
+        # A forked interpreter gives no verdict.
+        same = sum(map(found.matches, reduction.runner.run([text] * 2, found.patience)))
+    return f"{first_runs + test.runs} runs, {test.seconds:.0f} s of CPU, same in {same} of 2 cold"
+
+
+def size(path):
+    text = path.read_text()
+    tokens = tokenize.generate_tokens(io.StringIO(text).readline)
+    words = sum(bool(each.string.strip()) and each.type != tokenize.COMMENT for each in tokens)
+    return f"{count_lines(text)} lines, {words} tokens"
+
+
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("reducer", choices=["cold", "ours", "picire"])
+    parser.add_argument("names", nargs="*", help=", ".join(CASES))
+    parser.add_argument("--old-python", help=f"with torch before 2.13, for {NEEDS_OLD_TORCH}")
+    parser.add_argument("--picire", default="picire", help="the program")
+    parser.add_argument("--out", type=Path, default=Path("torchcrash-results/reduce"))
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    for name in options.names or CASES:
+        script, out = HERE / "scripts" / f"{name}.py", options.out / f"{name}_{options.reducer}.py"
+        if not (python := options.old_python if name == NEEDS_OLD_TORCH else sys.executable):
+            print(f"{name}: skipped, for want of --old-python")
+            continue
+        is_cold = options.reducer == "cold"
+        cost = cold(script, python, out) if is_cold else cheap(options, script, python, out)
+        print(f"{name}: {size(script)} -> {size(out)}; {cost}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

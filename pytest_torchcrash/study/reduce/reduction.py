@@ -1,0 +1,116 @@
+"""One reduction from end to end, with the best script so far always on disk."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from pytest_torchcrash import files
+from pytest_torchcrash.capture import target as targets
+from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.study import bench as benches
+from pytest_torchcrash.study.bench import Bench
+from pytest_torchcrash.study.rates import Rate
+from pytest_torchcrash.study.reduce import header, source, survey
+from pytest_torchcrash.study.reduce.draft import Draft, count_lines
+from pytest_torchcrash.study.reduce.judge import Judge
+from pytest_torchcrash.study.reduce.runner import Run, Runner
+from pytest_torchcrash.study.reduce.scene import Scene
+from pytest_torchcrash.study.reduce.search import Answer, Search
+from pytest_torchcrash.study.reduce.survey import Survey
+
+_STRICT_HITS = 3
+
+
+class Reduction:
+    """Call `examine`, then `shrink`. `lines` are those of `out`, once that is written."""
+
+    def __init__(self, script: Path, out: Path, python: str, simulate: bool) -> None:
+        self.source = source.load(script, python)
+        source.check_destination(out, self.source)
+        settings = self.source.script.settings
+        if simulate and not settings.gpus:
+            with_gpu = dataclasses.replace(self.source.script, settings=replace(settings, gpus=1))
+            self.source = dataclasses.replace(self.source, script=with_gpu)
+        self.bench = self._prepare(python, simulate)
+        if obstacle := benches.obstacle(self.source.script, self.bench):
+            hint = " Try --cuda simulate." * ("GPU" in obstacle.reason)
+            raise TorchcrashError(f"{script} {obstacle.reason}.{hint}")
+        self.runner = Runner(self.source, self.bench)
+        self.best = self.source.draft
+        self.lines: int | None = None
+        self._out = out
+        self.is_moved = out.parent.resolve() != self.source.folder
+
+    def examine(self) -> Survey:
+        found = survey.take(self.source, self.runner)
+        self._keep(self.source.draft, found, [], "not reduced yet")
+        return found
+
+    def shrink(self, found: Survey, on_progress: Callable[[], None]) -> Rate:
+        """Returns how often the result failed the same way in the runs that confirmed it."""
+        judge = Judge(self.runner, found)
+
+        def test(texts: Sequence[str]) -> list[Answer]:
+            on_progress()
+            return judge.test(texts)
+
+        drafts, rate = [self.source.draft], None
+        stack = tuple(self.source.draft.labels_at(found.example.lines))
+        for hits in (judge.hits, _STRICT_HITS):
+            judge.hits = hits
+            scene = Scene(drafts[-1], found.trace, stack)
+            for draft in Search(scene, test, self.runner.width).drafts():
+                drafts.append(draft)
+                self._keep(draft, found, [], "not confirmed yet")
+            on_progress()
+            smallest = drafts[-1]
+            rate = self._confirm(drafts, found, judge)
+            if drafts[-1] is smallest:
+                break  # else a cut made the failure a matter of luck: go on, but trust no one run
+        assert rate
+        return rate
+
+    def _confirm(self, drafts: list[Draft], found: Survey, judge: Judge) -> Rate:
+        """Go back, by ever longer steps, to a draft that bears fresh runs. Forget the later ones."""
+        step = 1
+        while not (confirmed := judge.confirm(self._render(drafts[-1], found, [], ""))):
+            if len(drafts) == 1:
+                self._keep(drafts[0], found, [], "not reduced")
+                raise TorchcrashError(
+                    f"{self.source.script.path} no longer fails as reliably as in its first runs,"
+                    f" so no cut could be confirmed. {self._out} has the whole script."
+                )
+            del drafts[max(1, len(drafts) - step) :]
+            step *= 2
+        rate, runs = confirmed
+        self._keep(drafts[-1], found, runs, f"it failed so in {rate.failed} of {rate.runs} runs")
+        return rate
+
+    def _keep(self, draft: Draft, found: Survey, runs: list[Run], state: str) -> None:
+        text = self._render(draft, found, runs, state)
+        files.write_atomically(self._out, text.encode(errors="backslashreplace"))
+        self.best, self.lines = draft, count_lines(text)
+
+    def _render(self, draft: Draft, found: Survey, runs: list[Run], state: str) -> str:
+        # The failure first. Its frames are the result's own, once that has been confirmed.
+        runs = sorted(runs, key=lambda run: not found.matches(run)) or [found.example]
+        seen = [run.diagnosis for run in runs]
+        if found.rate.is_mixed:  # then any run may pass, whatever these did
+            seen.append(dataclasses.replace(seen[0], outcome="pass", failure=None))
+        target = self.bench.target
+        where = f"torch {target.torch}, " * bool(target.torch) + f"Python {target.python}"
+        where += ", simulated CUDA" * self.bench.simulates
+        remark = f"From torchcrash reduce: {state} ({where})."
+        return header.render(draft, self.source, self.bench, seen, remark, self.is_moved)
+
+    def _prepare(self, python: str, simulate: bool) -> Bench:
+        if simulate:
+            return benches.prepare(python, "simulate")
+        # Only an import of torch tells of GPUs, and it takes as long as a run.
+        may_need = self.source.script.settings.gpus or header.USES_GPU.search(
+            self.source.draft.text
+        )
+        answer = targets.ask(python, {}, import_torch=bool(may_need))
+        return Bench(python, "auto", answer.target, answer.cuda_error, 0.0)

@@ -26,6 +26,7 @@ from pytest_torchcrash.study.reduce.search import Answer, Search
 
 HERE = Path(__file__).parent
 NEEDS_OLD_TORCH = "filled_forecast"
+MOST_RUNS = 600  # after these, every candidate is refused
 # The cheap test: an exit status, and a pattern in the output.
 CASES = {
     "readonly_features": (1, "Unexpected segmentation fault encountered in worker"),
@@ -55,6 +56,8 @@ class CheapTest:
         try:
             compile(text, "candidate", "exec")
         except SyntaxError:
+            return Answer(False)
+        if self.runs == MOST_RUNS:
             return Answer(False)
         self.path.write_text(text)
         print(self.path, file=self.server.stdin, flush=True)

@@ -102,10 +102,8 @@ def _literals(scene: Scene) -> Iterator[Edit]:
     """Settings, such as `args.steps`, replaced by the value that they had throughout."""
     for node in scene.draft.nodes:
         spelling = scene.trace.constants.get(scene.draft.labels.get(node, -1))
-        if spelling is None or not isinstance(node, cst.Attribute | cst.Subscript | cst.Name):
+        if spelling is None or not scene.reads(node):
             continue
-        if not scene.reads(node):
-            continue  # it is `True`, `False` or `None` already
         value: cst.CSTNode = cst.parse_expression(spelling)
         target, parent = node, scene.draft.parents[node]
         if isinstance(value, cst.SimpleString) and scene.draft.enclosing(node, cst.FormattedString):

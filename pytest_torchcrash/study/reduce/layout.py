@@ -77,6 +77,9 @@ class _Tidier(Rewriter):
                 return cst.FlattenSentinel([line(each) for each in updated.body])
             case cst.BaseSmallStatement():
                 updated = updated.with_changes(semicolon=cst.MaybeSentinel.DEFAULT)
+            case cst.ClassDef() if not updated.bases and not updated.keywords:
+                bare = cst.MaybeSentinel.DEFAULT
+                updated = updated.with_changes(lines_after_decorators=(), lpar=bare, rpar=bare)
             case cst.FunctionDef() | cst.ClassDef():
                 updated = updated.with_changes(lines_after_decorators=())
             case cst.Else() if not _without_pass(updated.body.body):

@@ -73,7 +73,7 @@ class Reduction:
         return rate
 
     def _confirm(self, drafts: list[Draft], found: Survey, judge: Judge) -> Rate:
-        """Go back, by ever longer steps, to a draft that bears fresh runs. Forget the later ones."""
+        """Go back, by ever longer steps, to a draft that fresh runs bear out. Drop the rest."""
         step = 1
         while not (confirmed := judge.confirm(self._render(drafts[-1], found, [], ""))):
             if len(drafts) == 1:

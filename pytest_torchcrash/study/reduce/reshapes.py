@@ -8,7 +8,7 @@ import libcst as cst
 from libcst import matchers as m
 
 from pytest_torchcrash.study.reduce import calls
-from pytest_torchcrash.study.reduce.draft import Statement, code, line, small, walk
+from pytest_torchcrash.study.reduce.draft import Statement, code, line, small
 from pytest_torchcrash.study.reduce.edits import Edit, Edited, Stage, fitted, remove
 from pytest_torchcrash.study.reduce.layout import WIDTH
 from pytest_torchcrash.study.reduce.names import Variable
@@ -40,11 +40,6 @@ def _unwrapped(scene: Scene, block: Statement) -> Iterator[Edit]:
 
         return Edit(f"unwrap {part}", block, Stage.RESHAPE, doubt, {block: change})
 
-    def is_unused(target: cst.CSTNode) -> bool:
-        return all(
-            scene.names.is_unused(each) for each in walk(target) if isinstance(each, cst.Name)
-        )
-
     is_running = scene.draft.label(block) in scene.stack
     if isinstance(block, cst.If):
         is_guard = "__name__" in code(block.test)
@@ -57,10 +52,10 @@ def _unwrapped(scene: Scene, block: Statement) -> Iterator[Edit]:
     elif isinstance(block, cst.While):
         yield edit(0.6)
     elif isinstance(block, cst.With):
-        if all(is_unused(item.asname.name) for item in block.items if item.asname):
+        if all(scene.is_unread(item.asname.name) for item in block.items if item.asname):
             yield edit(0.2)
     elif isinstance(block, cst.For) and not is_running:
-        if is_unused(block.target):
+        if scene.is_unread(block.target):
             yield edit(0.3)
         elif m.matches(block, _COUNTS_FROM_ZERO):
             zero = cst.Assign([cst.AssignTarget(block.target.deep_clone())], cst.Integer("0"))

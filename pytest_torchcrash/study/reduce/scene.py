@@ -19,7 +19,7 @@ _DELICATE = re.compile(
 
 @dataclass(frozen=True)
 class Scene:
-    """`stack` has the labels of the statements that were running at the failure, innermost first."""
+    """`stack` has the labels of the statements at work in the failure, innermost first."""
 
     draft: Draft
     trace: Trace
@@ -36,6 +36,12 @@ class Scene:
         """The script's own variables that are used within `node`."""
         used = (self.names.used.get(each) for each in walk(node))
         return {each for each in used if each and not each.is_imported and each.name != "self"}
+
+    def is_unread(self, target: cst.CSTNode) -> bool:
+        """Whether `target` only binds names that nothing reads."""
+        return all(
+            self.names.is_unused(each) for each in walk(target) if isinstance(each, cst.Name)
+        )
 
     def is_delicate(self, node: cst.CSTNode) -> bool:
         """Whether `node` is, or is part of, a call that must go whole or not at all."""

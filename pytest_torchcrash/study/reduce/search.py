@@ -20,6 +20,7 @@ from pytest_torchcrash.study.reduce.scene import Scene
 _EVEN = -math.log(0.5)
 _HOPELESS = -math.log(0.1)
 _PROVEN, _CERTAIN = 0.01, 0.999
+_SHRUNK = 1.5
 
 
 class Answer(NamedTuple):
@@ -50,6 +51,8 @@ class Search:
         self._unbound = scene.names.unbound
         self._compiles = _compiles(scene.draft.text)  # our Python may be older than the target
         self._doubts: dict[Key, float] = {}
+        self._priors: dict[Key, float] = {}
+        self._around: dict[Edit, set[object]] = {}
         self._refused: set[frozenset[Key]] = set()
         self._broke: dict[Key, Draft] = {}
 
@@ -75,11 +78,11 @@ class Search:
 
     def _forgive(self) -> bool:
         """Give another chance to cuts that broke a script which has shrunk a good deal since."""
-        lines = len(self._scene.draft.statements)
+        lines = len(self._scene.draft.statements) or 1
         stale = {
             key
             for key, draft in self._broke.items()
-            if key[0] == "cut" and len(draft.statements) > lines + 1
+            if key[0] == "cut" and len(draft.statements) >= _SHRUNK * lines
         }
         for key in stale:
             del self._broke[key], self._doubts[key]
@@ -103,6 +106,7 @@ class Search:
         groups = [_with_dragged(edit) for edit in offered]
         groups.sort(key=lambda group: (group[0].stage, self._risk(self._blamed(group))))
         batches: list[_Batch] = []
+        learnt = dict(self._doubts), set(self._refused)
         while len(batches) < self._width and (chosen := self._fill(groups)):
             blamed = self._blamed(chosen)
             draft = edits.apply(scene.draft, chosen)
@@ -111,6 +115,9 @@ class Search:
                 groups = [each for each in groups if blamed.isdisjoint(map(self._key, each))]
             else:
                 self._refuse(blamed)
+        self._doubts, self._refused = (
+            learnt  # what was refused without a run may suit a later draft
+        )
         return batches
 
     def _fill(self, groups: list[list[Edit]]) -> list[Edit]:

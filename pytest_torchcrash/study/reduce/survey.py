@@ -77,7 +77,7 @@ def _agree(runs: list[Run]) -> bool:
 
 
 def _wakes_up(source: Source, runner: Runner, runs: list[Run]) -> bool:
-    """Whether what looked like a hang was only a quiet wait. A header that expects one is believed."""
+    """Whether a hang was only a quiet wait. A header that expects a hang is believed."""
     settings = source.script.settings
     idle = [stop for run in runs if (stop := run.diagnosis.record.stop) and stop.reason == "idle"]
     if not idle or any("hang" in row.outcomes for row in settings.expect):

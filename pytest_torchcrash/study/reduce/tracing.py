@@ -79,6 +79,9 @@ def _readings(draft: Draft) -> set[cst.CSTNode]:
         parent = draft.parents[node]
         while isinstance(parent, cst.Attribute | cst.Subscript) and parent.value is node:
             node, parent = parent, draft.parents[parent]
+        call = draft.parents.get(parent)
+        if isinstance(call, cst.Call) and code(call.func) == "len":
+            found.add(call)
         is_called = isinstance(parent, cst.Call) and parent.func is node
         is_shown = isinstance(parent, cst.FormattedStringExpression) and parent.equal
         if contexts.get(node) is ExpressionContext.LOAD and not is_called and not is_shown:

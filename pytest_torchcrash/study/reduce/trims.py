@@ -1,15 +1,22 @@
 """Edits within a line. Each costs runs, so only those are offered that may free a definition."""
 
+import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import libcst as cst
+from libcst import matchers
 
 from pytest_torchcrash.study.reduce import calls
 from pytest_torchcrash.study.reduce.cuts import HARMLESS
 from pytest_torchcrash.study.reduce.draft import code, small, walk
 from pytest_torchcrash.study.reduce.edits import Change, Edit, Stage, fitted, remove
 from pytest_torchcrash.study.reduce.scene import Scene
+
+_Binding = cst.Assign | cst.AnnAssign | cst.AugAssign | cst.For
+_PAIR = matchers.Tuple([matchers.Element(), matchers.Element()])
+_MAKES_AN_OBJECT = re.compile(r"(\w+\.)*[A-Z]\w*\(")
 
 
 def find(scene: Scene) -> Iterator[Edit]:
@@ -21,7 +28,7 @@ def find(scene: Scene) -> Iterator[Edit]:
             yield from _parameters(scene, node)
         elif isinstance(node, cst.ClassDef):
             yield from (_trim("drop", base, 0.4, remove) for base in node.bases)
-        elif isinstance(node, cst.Assign | cst.AnnAssign):
+        elif isinstance(node, _Binding):
             yield from _targets(scene, node)
         elif isinstance(node, cst.BaseExpression) and not scene.is_delicate(node):
             yield from _parts(scene, node)
@@ -67,14 +74,36 @@ def _parameters(scene: Scene, function: cst.FunctionDef) -> Iterator[Edit]:
         yield Edit("drop", parameter, Stage.CUT, 0.02, changes, local=True)
 
 
-def _targets(scene: Scene, node: cst.Assign | cst.AnnAssign) -> Iterator[Edit]:
+def _targets(scene: Scene, node: _Binding) -> Iterator[Edit]:
+    """Names that are bound and never read."""
     if isinstance(node, cst.AnnAssign):
         if node.value and not scene.draft.enclosing(node, cst.ClassDef):  # a dataclass needs it
             yield _trim("plain", node, 0.01, _without_annotation)
-        return
-    names = [part for each in node.targets for part in walk(each) if isinstance(part, cst.Name)]
-    if isinstance(node.value, cst.Call) and all(map(scene.names.is_unused, names)):
-        yield _trim("unbind", node, 0.15, lambda node, edited: cst.Expr(node.value))
+    elif isinstance(node, cst.For):
+        if isinstance(node.target, cst.Tuple) and scene.is_unread(node.target):
+            yield _trim("unbind", node, 0.05, _without_targets)
+    elif isinstance(node, cst.AugAssign):
+        if isinstance(node.value, cst.Call):
+            yield _trim("unbind", node, 0.4, lambda node, edited: cst.Expr(node.value))
+    elif len(node.targets) == 1:
+        target, value = node.targets[0].target, node.value
+        if isinstance(value, cst.Call) and scene.is_unread(target):
+            yield _trim("unbind", node, 0.15, lambda node, edited: cst.Expr(node.value))
+        elif matchers.matches(target, _PAIR) and matchers.matches(value, _PAIR):
+            for index, other in enumerate(reversed(cst.ensure_type(target, cst.Tuple).elements)):
+                if scene.is_unread(other):
+                    yield _trim(f"keep {index}", node, 0.05, partial(_one_of_a_pair, index))
+
+
+def _one_of_a_pair(index: int, node: Any, edited: Any) -> cst.Assign:
+    target, value = (each.elements[index].value for each in (node.targets[0].target, node.value))
+    return cst.Assign([cst.AssignTarget(target)], value)
+
+
+def _without_targets(loop: Any, edited: Any) -> Any:
+    counts = isinstance(loop.iter, cst.Call) and code(loop.iter.func) == "enumerate"
+    items = loop.iter.args[0].value if counts else loop.iter
+    return loop.with_changes(target=cst.Name("_"), iter=fitted(items, loop))
 
 
 def _without_annotation(node: cst.AnnAssign, edited: Any) -> cst.Assign:
@@ -89,13 +118,10 @@ def _parts(scene: Scene, node: cst.BaseExpression) -> Iterator[Edit]:
     if draft.enclosing(node, cst.FormattedString | cst.Decorator | cst.MatchPattern):
         return
     for index, part in enumerate(_operands(node)):
-        is_last_step = isinstance(node, cst.Call) and not node.args  # as in `x.float()`
-        is_pointless = isinstance(parent, cst.Expr) and "(" not in code(part)
-        if (scene.reads(node) - scene.reads(part) or is_last_step) and not is_pointless:
-            change = lambda _, edited, part=part: fitted(edited(part), parent)  # noqa: E731
-            yield _trim(f"hoist {index}", node, 0.55, change)
+        if _gains(scene, node, part):
+            yield _trim(f"hoist {index}", node, 0.55, partial(_hoisted, part, parent))
     if isinstance(node, cst.Call):
-        layers = [each for each in node.args if isinstance(each.value, cst.Call)]
+        layers = [each for each in node.args if _MAKES_AN_OBJECT.match(code(each.value))]
         if len(layers) == len(node.args) > 1:  # as in Sequential and Compose
             yield from (_trim("drop", each, 0.4, remove) for each in layers if not each.keyword)
     is_passed = isinstance(parent, cst.Arg) and not parent.keyword and not parent.star
@@ -103,6 +129,22 @@ def _parts(scene: Scene, node: cst.BaseExpression) -> Iterator[Edit]:
     is_returned = small(scene.names.statement(node)) is parent and isinstance(parent, cst.Return)
     if (is_item or is_returned or (is_passed and _calls_own(scene, parent))) and scene.reads(node):
         yield _trim("blank", node, 0.6, lambda node, edited: cst.Integer("0"))
+
+
+def _gains(scene: Scene, whole: cst.BaseExpression, part: cst.BaseExpression) -> bool:
+    if isinstance(part, cst.Name | cst.Attribute) and not scene.reads(part):
+        return False  # a module, or something of one
+    if isinstance(scene.draft.parents[whole], cst.Expr) and "(" not in code(part):
+        return False  # the same as cutting the statement
+    if isinstance(whole, cst.Call):
+        is_last_step = not whole.args and scene.reads(part)  # as in `x.float()`
+        if is_last_step or code(whole.func) == "print":
+            return True
+    return bool(scene.reads(whole) - scene.reads(part))
+
+
+def _hoisted(part: cst.BaseExpression, parent: cst.CSTNode, node: Any, edited: Any) -> Any:
+    return fitted(edited(part), parent)
 
 
 def _calls_own(scene: Scene, argument: cst.CSTNode) -> bool:

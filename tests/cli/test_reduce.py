@@ -1,0 +1,181 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from pytest_torchcrash.catalog import scripts
+from pytest_torchcrash.catalog.expectations import Expectation
+
+from support import (
+    NULL_READ,
+    TORCHCRASH,
+    is_alive,
+    run_pytest,
+    script,
+    torchcrash,
+    wait_until,
+    write,
+)
+
+
+def reduce(folder, *options, out="small.py"):
+    return torchcrash("reduce", "train.py", "--out", out, *options, cwd=folder)
+
+
+def body(path):
+    return "".join(line for line in path.read_text().splitlines(True) if line[0] != "#")
+
+
+def expectation(path):
+    (row,) = scripts.load(path).settings.expect
+    return row
+
+
+def test_a_crash_in_real_torch_becomes_a_repro_that_pytest_accepts(tmp_path):
+    write(
+        tmp_path / "train.py",
+        """
+        import json
+        import torch
+        torch.save(torch.ones(100_000), "last.pt")
+        torch.save(torch.load("last.pt", mmap=True), "last.pt")
+        print(json.dumps("saved"))
+        """,
+    )
+    done = reduce(tmp_path)
+    assert "small.py: 3 lines of code, from 5" in done.stdout
+    assert "json" not in body(tmp_path / "small.py")
+    assert expectation(tmp_path / "small.py").signal == "SIGBUS"
+    assert list(map(str, scripts.load(tmp_path / "small.py").dependencies)) == ["torch"]
+    assert "1 passed" in run_pytest(tmp_path, "--torchcrash", "small.py").stdout
+
+
+def test_a_windows_file_keeps_its_header_and_its_modules_and_is_not_touched(tmp_path):
+    write(tmp_path / "lib.py", "import ctypes\ndef read():\n    ctypes.string_at(0)\n")
+    code = "import lib\nopen(__file__ + '.log', 'w')\nlib.read()\n"
+    path = script(tmp_path / "train.py", "timeout = 77", code, ["pytest>=8"])
+    path.write_bytes(saved := b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert reduce(tmp_path, out="repros/small.py").returncode == 0
+    assert path.read_bytes() == saved
+    assert sorted(os.listdir(tmp_path)) == ["lib.py", "repros", "train.py"]
+    result = scripts.load(tmp_path / "repros/small.py")
+    assert (result.settings.timeout, list(map(str, result.dependencies))) == (77, ["pytest>=8"])
+    assert body(result.path).endswith("import lib\n\nlib.read()\n")
+    assert subprocess.run([sys.executable, result.path]).returncode == -signal.SIGSEGV
+
+
+def test_an_error_stays_the_same_one_and_an_endless_loop_is_refused(tmp_path):
+    code = "size = 0\nwhile size < 3:\n    size += 1\nraise ValueError(f'bad (size): {size}')\n"
+    write(tmp_path / "train.py", code)
+    assert reduce(tmp_path).returncode == 0
+    assert body(tmp_path / "small.py") == code.replace("{size}", "{3}").split("\n", 3)[3]
+    assert expectation(tmp_path / "small.py") == Expectation(
+        "error", role="main", output=r"ValueError: bad \(size\):"
+    )
+
+
+def test_a_crash_does_not_move_from_a_child_to_the_main_process(tmp_path):
+    code = "import ctypes\nimport os\n\nif os.fork() == 0:\n    ctypes.string_at(0)\nos.wait()\n"
+    write(tmp_path / "train.py", code)
+    assert reduce(tmp_path).returncode == 0
+    assert "if os.fork()" in body(tmp_path / "small.py")
+    assert expectation(tmp_path / "small.py").role == "child"
+
+
+def test_a_hang_is_reduced(tmp_path):
+    code = "import threading\nprint('waiting')\nthreading.Event().wait()\n"
+    script(tmp_path / "train.py", "timeout = 1", code)
+    assert reduce(tmp_path).returncode == 0
+    assert body(tmp_path / "small.py") == "import threading\n\nthreading.Event().wait()\n"
+    assert expectation(tmp_path / "small.py").outcome == "hang"
+
+
+def counting(folder, condition):
+    """Crashes in the runs, numbered from 1, for which `condition` holds."""
+    write(
+        folder / "luck.py",
+        f"""
+        import ctypes, os
+        file = os.open({str(folder / "count")!r}, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        os.write(file, b".")
+        run = os.lseek(file, 0, os.SEEK_CUR)
+        if {condition}:
+            ctypes.string_at(0)
+        """,
+    )
+    write(folder / "train.py", "import luck\nprint('survived')\n")
+
+
+def test_a_script_that_fails_every_other_time_may_also_pass(tmp_path):
+    counting(tmp_path, "run % 2")
+    assert "in 6 of 12 fresh runs" in reduce(tmp_path).stdout
+    assert body(tmp_path / "small.py") == "import luck\n"
+    assert expectation(tmp_path / "small.py").outcome == ("crash", "pass")
+
+
+def test_a_rare_failure_is_refused_with_its_count(tmp_path):
+    counting(tmp_path, "run in (2, 6)")
+    done = reduce(tmp_path)
+    assert done.returncode == 2
+    assert "fails too rarely to reduce" in done.stderr
+    assert "of 12 runs ended in SIGSEGV" in done.stderr
+
+
+def test_ctrl_c_leaves_a_repro_and_no_process(tmp_path):
+    pid, scratch = tmp_path / "pid", tmp_path / "scratch"
+    scratch.mkdir()
+    write(
+        tmp_path / "slow.py",
+        f"""
+        import os, time
+        if os.path.exists({str(tmp_path / "small.py")!r}):
+            print(os.getpid(), file=open({str(pid)!r}, "a"), flush=True)
+            time.sleep(300)
+        """,
+    )
+    write(tmp_path / "train.py", "import slow\nslow.os.getpid()\nslow.os.abort()\n")
+    with subprocess.Popen(
+        [TORCHCRASH, "reduce", "train.py", "--out", "small.py"],
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(scratch)},
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        wait_until(lambda: pid.exists() and pid.read_text())
+        process.send_signal(signal.SIGINT)
+        assert "small.py has the best so far: 3 lines" in process.communicate()[1]
+    assert process.returncode == -signal.SIGINT
+    assert expectation(tmp_path / "small.py").signal == "SIGABRT"
+    assert not any(map(is_alive, pid.read_text().split()))
+    assert not os.listdir(scratch)
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_out_is_never_the_original(tmp_path, link):
+    link(write(tmp_path / "train.py", NULL_READ), tmp_path / "small.py")
+    done = reduce(tmp_path)
+    assert (done.returncode, (tmp_path / "small.py").read_text()) == (2, NULL_READ)
+    assert "small.py: that is the script itself" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("print('fine')\n", "train.py does not fail: it passed in all of 6 runs."),
+        ("x = 1\ndef f(:\n", "train.py:2: invalid syntax."),
+        ("import absent\n", "No module named 'absent'. Name the interpreter"),
+        ("open('small.py')\n", "train.py cannot find small.py, because it runs in an empty folder"),
+        ("x = 1\n" * 2001, "more than the limit of 2,000 lines"),
+        ("x = " + "+".join(["1"] * 900), "nested too deeply"),
+    ],
+    ids=["passes", "syntax", "module", "data", "long", "deep"],
+)
+def test_what_cannot_be_reduced_is_told_why_and_out_is_kept(tmp_path, code, message):
+    write(tmp_path / "train.py", code)
+    write(tmp_path / "small.py", "earlier = 1\n")
+    done = reduce(tmp_path)
+    assert (done.returncode, (tmp_path / "small.py").read_text()) == (2, "earlier = 1\n")
+    assert message in done.stderr

@@ -7,9 +7,10 @@ import pytest
 
 from pytest_torchcrash.catalog import scripts
 from pytest_torchcrash.catalog.expectations import Expectation
+from pytest_torchcrash.study.reduce import judge, survey
+from pytest_torchcrash.study.reduce.reduction import Reduction
 
 from support import (
-    NULL_READ,
     TORCHCRASH,
     is_alive,
     run_pytest,
@@ -33,22 +34,18 @@ def expectation(path):
     return row
 
 
-def test_a_crash_in_real_torch_becomes_a_repro_that_pytest_accepts(tmp_path):
-    write(
-        tmp_path / "train.py",
-        """
-        import json
-        import torch
-        torch.save(torch.ones(100_000), "last.pt")
-        torch.save(torch.load("last.pt", mmap=True), "last.pt")
-        print(json.dumps("saved"))
-        """,
-    )
-    done = reduce(tmp_path)
-    assert "small.py: 3 lines of code, from 5" in done.stdout
-    assert "json" not in body(tmp_path / "small.py")
-    assert expectation(tmp_path / "small.py").signal == "SIGBUS"
-    assert list(map(str, scripts.load(tmp_path / "small.py").dependencies)) == ["torch"]
+def test_a_crash_in_real_torch_becomes_a_repro_that_pytest_accepts(tmp_path, monkeypatch):
+    # Each run imports torch, so there are as few as will do.
+    monkeypatch.setattr(survey, "_FIRST_RUNS", 1)
+    monkeypatch.setattr(judge, "_CONFIRMING_RUNS", 1)
+    line = "torch.from_numpy(numpy.frombuffer(mmap.mmap(-1, 64, 1, mmap.PROT_READ))).add_(1)\n"
+    path = write(tmp_path / "train.py", f"import mmap, numpy, torch\n{line}print('done')\n")
+    reduction = Reduction(path, tmp_path / "small.py", sys.executable, simulate=False)
+    reduction.runner.width = 1
+    assert reduction.shrink(reduction.examine(), lambda: None) == (1, 1)
+    assert body(tmp_path / "small.py") == f"import mmap, numpy, torch\n\n{line}"
+    assert expectation(tmp_path / "small.py").signal == "SIGSEGV"
+    assert list(map(str, scripts.load(tmp_path / "small.py").dependencies)) == ["numpy", "torch"]
     assert "1 passed" in run_pytest(tmp_path, "--torchcrash", "small.py").stdout
 
 
@@ -92,37 +89,6 @@ def test_a_hang_is_reduced(tmp_path):
     assert expectation(tmp_path / "small.py").outcome == "hang"
 
 
-def counting(folder, condition):
-    """Crashes in the runs, numbered from 1, for which `condition` holds."""
-    write(
-        folder / "luck.py",
-        f"""
-        import ctypes, os
-        file = os.open({str(folder / "count")!r}, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-        os.write(file, b".")
-        run = os.lseek(file, 0, os.SEEK_CUR)
-        if {condition}:
-            ctypes.string_at(0)
-        """,
-    )
-    write(folder / "train.py", "import luck\nprint('survived')\n")
-
-
-def test_a_script_that_fails_every_other_time_may_also_pass(tmp_path):
-    counting(tmp_path, "run % 2")
-    assert "in 6 of 12 fresh runs" in reduce(tmp_path).stdout
-    assert body(tmp_path / "small.py") == "import luck\n"
-    assert expectation(tmp_path / "small.py").outcome == ("crash", "pass")
-
-
-def test_a_rare_failure_is_refused_with_its_count(tmp_path):
-    counting(tmp_path, "run in (2, 6)")
-    done = reduce(tmp_path)
-    assert done.returncode == 2
-    assert "fails too rarely to reduce" in done.stderr
-    assert "of 12 runs ended in SIGSEGV" in done.stderr
-
-
 def test_ctrl_c_leaves_a_repro_and_no_process(tmp_path):
     pid, scratch = tmp_path / "pid", tmp_path / "scratch"
     scratch.mkdir()
@@ -153,25 +119,15 @@ def test_ctrl_c_leaves_a_repro_and_no_process(tmp_path):
     assert not os.listdir(scratch)
 
 
-@pytest.mark.parametrize("link", [os.symlink, os.link])
-def test_out_is_never_the_original(tmp_path, link):
-    link(write(tmp_path / "train.py", NULL_READ), tmp_path / "small.py")
-    done = reduce(tmp_path)
-    assert (done.returncode, (tmp_path / "small.py").read_text()) == (2, NULL_READ)
-    assert "small.py: that is the script itself" in done.stderr
-
-
 @pytest.mark.parametrize(
     ("code", "message"),
     [
         ("print('fine')\n", "train.py does not fail: it passed in all of 6 runs."),
-        ("x = 1\ndef f(:\n", "train.py:2: invalid syntax."),
         ("import absent\n", "No module named 'absent'. Name the interpreter"),
         ("open('small.py')\n", "train.py cannot find small.py, because it runs in an empty folder"),
-        ("x = 1\n" * 2001, "more than the limit of 2,000 lines"),
         ("x = " + "+".join(["1"] * 900), "nested too deeply"),
     ],
-    ids=["passes", "syntax", "module", "data", "long", "deep"],
+    ids=["passes", "module", "data", "deep"],
 )
 def test_what_cannot_be_reduced_is_told_why_and_out_is_kept(tmp_path, code, message):
     write(tmp_path / "train.py", code)

@@ -111,7 +111,7 @@ def _literals(scene: Scene) -> Iterator[Edit]:
             is_whole = code(parent) == f"{{{code(node)}}}" and not value.prefix
             if not is_whole or not _PLAIN_TEXT.fullmatch(value.raw_value):
                 continue
-            target, value = parent, cst.FormattedStringText(value.raw_value)  # type: ignore[assignment]
+            target, value = parent, cst.FormattedStringText(value.raw_value)
         else:
             value = fitted(value, parent)
         changes = {target: lambda node, edited, value=value: value}

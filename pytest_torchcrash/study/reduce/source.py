@@ -80,7 +80,8 @@ def imports(draft: Draft) -> list[str]:
 def check_destination(out: Path, source: Source) -> None:
     for kept in (source.script.path, *source.neighbours(source.draft)):
         with contextlib.suppress(OSError):
-            if os.path.samefile(out, kept):
+            # Resolved, because the path may lead through folders that we are about to make.
+            if os.path.samefile(os.path.realpath(out), kept):
                 what = "the script itself" if kept is source.script.path else "one of its modules"
                 raise TorchcrashError(f"{out}: that is {what}. Give --out another file.")
     if os.path.lexists(out) and not os.path.isfile(out):

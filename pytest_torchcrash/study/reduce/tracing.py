@@ -72,7 +72,7 @@ def _marked(draft: Draft) -> list[cst.CSTNode]:
 def _readings(draft: Draft) -> set[cst.CSTNode]:
     """Where the script reads a variable of its own, or a part of one, such as `args.steps`."""
     contexts = draft.metadata.resolve(ExpressionContextProvider)
-    found = set()
+    found: set[cst.CSTNode] = set()
     for node, variable in Names(draft).used.items():
         if variable.is_imported or draft.enclosing(node, _NO_PLACE_FOR_A_CALL):
             continue

@@ -70,7 +70,7 @@ def _parameters(scene: Scene, function: cst.FunctionDef) -> Iterator[Edit]:
         bindings.append(passed)
     for parameter in filter(scene.names.is_unused, parameters if bindings else ()):
         gone = (parameter, *(passed[parameter] for passed in bindings))
-        changes = {node: remove for node in gone if node}
+        changes: dict[cst.CSTNode, Change] = {node: remove for node in gone if node}
         yield Edit("drop", parameter, Stage.CUT, 0.02, changes, local=True)
 
 

@@ -110,13 +110,13 @@ def test_ctrl_c_leaves_a_repro_and_no_process(tmp_path):
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        wait_until(lambda: pid.exists() and pid.read_text())
+        wait_until(lambda: process.poll() is not None or (pid.exists() and pid.read_text()))
         process.send_signal(signal.SIGINT)
         assert "small.py has the best so far: 3 lines" in process.communicate()[1]
     assert process.returncode == -signal.SIGINT
     assert expectation(tmp_path / "small.py").signal == "SIGABRT"
     assert not any(map(is_alive, pid.read_text().split()))
-    assert not os.listdir(scratch)
+    assert not [name for name in os.listdir(scratch) if "leases" not in name]
 
 
 @pytest.mark.parametrize(

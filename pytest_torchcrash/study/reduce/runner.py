@@ -73,7 +73,9 @@ class Runner:
                 self._furnish(path.parent, text)
                 settings = replace(original.settings, timeout=patience.timeout, expect=())
                 script = dataclasses.replace(original, path=path, settings=settings)
-                record = trial.run(script, self._bench, Path(scratch), may_hang=patience.may_hang)
+                record = trial.run(
+                    script, self._bench, Path(scratch), may_hang=patience.may_hang, shared=True
+                )
         except OSError as error:
             raise TorchcrashError(f"Cannot set up a scratch folder: {reason(error)}.") from None
         diagnosis = diagnose(record)

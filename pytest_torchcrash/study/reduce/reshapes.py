@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import libcst as cst
@@ -25,7 +26,8 @@ def find(scene: Scene) -> Iterator[Edit]:
             yield from _unwrapped(scene, statement)
     for variable in scene.names.variables:
         if len(variable.bindings) == len(variable.uses) == 1:
-            inline = _function if isinstance(variable.bindings[0], cst.FunctionDef) else _value
+            is_function = isinstance(variable.bindings[0], cst.FunctionDef)
+            inline = _function if is_function else _import if variable.is_imported else _value
             if edit := inline(scene, variable):
                 yield edit
 
@@ -49,6 +51,10 @@ def _unwrapped(scene: Scene, block: Statement) -> Iterator[Edit]:
             yield edit(0.5 if block.body.body else 0.1, "orelse")
     elif isinstance(block, cst.Try):
         yield edit(0.1)
+    elif isinstance(block, cst.Match):
+        for index in range(len(block.cases)):
+            changes = {block: partial(_one_case, index)}
+            yield Edit(f"unwrap {index}", block, Stage.RESHAPE, 0.4, changes)
     elif isinstance(block, cst.While):
         yield edit(0.6)
     elif isinstance(block, cst.With):
@@ -60,6 +66,10 @@ def _unwrapped(scene: Scene, block: Statement) -> Iterator[Edit]:
         elif m.matches(block, _COUNTS_FROM_ZERO):
             zero = cst.Assign([cst.AssignTarget(block.target.deep_clone())], cst.Integer("0"))
             yield edit(0.5, first=[line(zero)])
+
+
+def _one_case(index: int, match: Any, edited: Edited) -> Any:
+    return cst.FlattenSentinel(match.cases[index].body.body)
 
 
 def _value(scene: Scene, variable: Variable) -> Edit | None:
@@ -84,6 +94,24 @@ def _value(scene: Scene, variable: Variable) -> Edit | None:
     doubt = 0.4 if moves and "(" in code(value) else 0.08
     changes = {origin: remove, use: lambda node, edited: fitted(edited(value), parent)}
     return Edit("inline", origin, Stage.RESHAPE, doubt, changes)
+
+
+def _import(scene: Scene, variable: Variable) -> Edit | None:
+    """`torch.nn.Linear` for `nn.Linear`, where `torch` is imported anyway."""
+    (binding,), (use,) = variable.bindings, variable.uses
+    assert isinstance(binding, cst.Import | cst.ImportFrom)
+    if isinstance(binding.names, cst.ImportStar) or len(binding.names) > 1:
+        return None
+    full = binding.names[0].evaluated_name
+    if isinstance(binding, cst.ImportFrom) and binding.module:
+        full = f"{code(binding.module)}.{full}"
+    package = full.partition(".")[0]
+    is_there = any(each.name == package and each.uses for each in scene.names.variables)
+    if not is_there or full == variable.name or not isinstance(use, cst.Name):
+        return None
+    origin = scene.names.statement(binding)
+    changes: dict[cst.CSTNode, Any] = {origin: remove, use: lambda *_: cst.parse_expression(full)}
+    return Edit("inline", origin, Stage.RESHAPE, 0.05, changes)
 
 
 def _function(scene: Scene, variable: Variable) -> Edit | None:

@@ -61,7 +61,8 @@ def load(path: Path, python: str) -> Source:
         draft = layout.first_draft(cst.parse_module(text))
     except cst.ParserSyntaxError as error:
         raise TorchcrashError(f"{path}:{error.raw_line}: cannot parse it.") from None
-    has_table = scripts.is_script(path)
+    # The catalogue looks only at files that end in .py.
+    has_table = scripts.is_script(path) or (path.suffix != ".py" and "# [tool.torchcrash]" in text)
     script = scripts.load(path) if has_table else Script(path, Settings(), (), SpecifierSet())
     return Source(script, draft, count_lines(text))
 

@@ -195,3 +195,16 @@ def test_a_path_is_never_shortened():
             or (edit.kind == "inline")
         )
         assert "print(home)" not in text
+
+
+def test_an_import_used_once_is_spelled_out_and_a_match_is_unwrapped(tmp_path):
+    text = """
+        import os
+        from os import path as paths
+        match os.name:
+            case "nt":
+                print()
+            case _:
+                paths.getsize(os.devnull + "/absent")
+    """
+    assert shrunk(text, tmp_path) == 'import os\n\nos.path.getsize(os.devnull + "/absent")\n'

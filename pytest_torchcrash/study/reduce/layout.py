@@ -46,6 +46,7 @@ class _Tidier(Rewriter):
         self._depth = 0
         self._joining = True  # whether the statement at hand goes onto one line
         self._set_apart: set[cst.CSTNode] = set()
+        self._last_items: set[cst.CSTNode] = set()
 
     def on_visit(self, node: cst.CSTNode) -> bool:
         if isinstance(node, cst.Module | cst.IndentedBlock):
@@ -57,6 +58,10 @@ class _Tidier(Rewriter):
         elif isinstance(node, cst.SimpleStatementLine):
             joined = " ".join(code(node.body[0]).split())
             self._joining = len(_INDENT) * self._depth + len(joined) <= WIDTH
+        elif isinstance(node, cst.Call | cst.List | cst.Set | cst.Dict):
+            self._last_items.update(
+                (node.args if isinstance(node, cst.Call) else node.elements)[-1:]
+            )
         return not isinstance(node, cst.FormattedString)
 
     def rewrite(self, original: cst.CSTNode, updated: Any) -> Any:
@@ -88,6 +93,10 @@ class _Tidier(Rewriter):
                 return cst.TrailingWhitespace()
             case cst.EmptyLine():
                 return cst.RemoveFromParent()
+        if original in self._last_items and isinstance(updated.comma, cst.Comma):
+            is_stranded = isinstance(updated.comma.whitespace_after, cst.SimpleWhitespace)
+            if is_stranded and updated.comma.whitespace_after.value:  # what followed it was dropped
+                updated = updated.with_changes(comma=cst.MaybeSentinel.DEFAULT)
         return _joined(updated) if self._joining else updated
 
 

@@ -85,7 +85,7 @@ class Reduction:
             del drafts[max(1, len(drafts) - step) :]
             step *= 2
         rate, runs = confirmed
-        self._keep(drafts[-1], found, runs, f"it failed so in {rate.failed} of {rate.runs} runs")
+        self._keep(drafts[-1], found, runs, f"failed this way in {rate.failed} of {rate.runs} runs")
         return rate
 
     def _keep(self, draft: Draft, found: Survey, runs: list[Run], state: str) -> None:

@@ -115,7 +115,7 @@ def _parts(scene: Scene, node: cst.BaseExpression) -> Iterator[Edit]:
     """An expression gives way to one of its parts, loses an argument, or becomes None."""
     draft = scene.draft
     parent = draft.parents[node]
-    if draft.enclosing(node, cst.FormattedString | cst.Decorator | cst.MatchPattern):
+    if draft.enclosing(node, cst.FormattedString | cst.Decorator | cst.MatchPattern | cst.Del):
         return
     for index, part in enumerate(_operands(node)):
         if _gains(scene, node, part):

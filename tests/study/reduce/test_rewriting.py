@@ -208,3 +208,10 @@ def test_an_import_used_once_is_spelled_out_and_a_match_is_unwrapped(tmp_path):
                 paths.getsize(os.devnull + "/absent")
     """
     assert shrunk(text, tmp_path) == 'import os\n\nos.path.getsize(os.devnull + "/absent")\n'
+
+
+def test_a_long_call_that_loses_its_last_argument_loses_the_comma_too():
+    long = "x" * 96
+    draft = draft_of(f"fit(\n    {long}, last=1\n)\n")
+    (drop,) = [edit for edit in offered(draft) if edit.kind == "drop"]
+    assert edits.apply(draft, [drop]).text == f"fit(\n    {long})\n"

@@ -37,7 +37,15 @@ def find(scene: Scene) -> list[Edit]:
             for use in variable.uses:
                 around = (each for each in (use, *draft.ancestors(use)) if each in carriers)
                 cuts[origin].drags.append(carriers[next(around)])
-    return list(carriers.values())
+    return [*_unused(scene), *carriers.values()]
+
+
+def _unused(scene: Scene) -> Iterator[Edit]:
+    """A definition whose last caller has gone. Its body may have mattered while it ran."""
+    for node in scene.draft.statements:
+        is_plain = isinstance(node, cst.FunctionDef | cst.ClassDef) and not node.decorators
+        if is_plain and scene.names.is_unused(node) and not _is_member(scene, node):
+            yield Edit("unused", node, Stage.CUT, HARMLESS, {node: remove})
 
 
 def _near_the_failure(scene: Scene) -> set[Variable]:

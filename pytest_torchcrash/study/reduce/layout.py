@@ -94,8 +94,8 @@ class _Tidier(Rewriter):
             case cst.EmptyLine():
                 return cst.RemoveFromParent()
         if original in self._last_items and isinstance(updated.comma, cst.Comma):
-            is_stranded = isinstance(updated.comma.whitespace_after, cst.SimpleWhitespace)
-            if is_stranded and updated.comma.whitespace_after.value:  # what followed it was dropped
+            gap = updated.comma.whitespace_after
+            if isinstance(gap, cst.SimpleWhitespace) and gap.value:  # what followed it was dropped
                 updated = updated.with_changes(comma=cst.MaybeSentinel.DEFAULT)
         return _joined(updated) if self._joining else updated
 

@@ -53,7 +53,7 @@ def _unwrapped(scene: Scene, block: Statement) -> Iterator[Edit]:
         yield edit(0.1)
     elif isinstance(block, cst.Match):
         for index in range(len(block.cases)):
-            changes = {block: partial(_one_case, index)}
+            changes: dict[cst.CSTNode, Any] = {block: partial(_one_case, index)}
             yield Edit(f"unwrap {index}", block, Stage.RESHAPE, 0.4, changes)
     elif isinstance(block, cst.While):
         yield edit(0.6)

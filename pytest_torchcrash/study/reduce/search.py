@@ -135,7 +135,7 @@ class Search:
         return list(chosen)
 
     def _blamed(self, chosen: list[Edit]) -> frozenset[Key]:
-        gone = {edit.node for edit in chosen if edit.kind == "cut"}
+        gone = {edit.node for edit in chosen if edit.kind in ("cut", "unused")}
         return frozenset(
             self._key(edit) for edit in chosen if not edit.local or not gone & self._around[edit]
         )

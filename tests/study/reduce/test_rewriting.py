@@ -215,3 +215,10 @@ def test_a_long_call_that_loses_its_last_argument_loses_the_comma_too():
     draft = draft_of(f"fit(\n    {long}, last=1\n)\n")
     (drop,) = [edit for edit in offered(draft) if edit.kind == "drop"]
     assert edits.apply(draft, [drop]).text == f"fit(\n    {long})\n"
+
+
+def test_a_function_goes_once_nothing_calls_it_though_its_body_was_on_the_stack():
+    draft = draft_of("def train():\n    step()\nfail()\n")
+    scene = Scene(draft, tracing.Trace(), tuple(draft.labels_at([4, 2])))
+    search = Search(scene, lambda texts: [Answer("fail" in text) for text in texts], width=1)
+    assert [each.text for each in search.drafts()] == ["fail()\n"]

@@ -25,6 +25,20 @@ def reduce(folder, *options, out="small.py"):
     return torchcrash("reduce", "train.py", "--out", out, *options, cwd=folder)
 
 
+@pytest.fixture
+def shrink(tmp_path, monkeypatch):
+    """The command's work on real processes, with as few runs as will do."""
+    monkeypatch.setattr(survey, "_FIRST_RUNS", 1)
+    monkeypatch.setattr(judge, "_CONFIRMING_RUNS", 1)
+
+    def run():
+        reduction = Reduction(tmp_path / "train.py", tmp_path / "small.py", sys.executable, False)
+        reduction.runner.width = 1
+        assert reduction.shrink(reduction.examine(), lambda: None) == (1, 1)
+
+    return run
+
+
 def body(path):
     return "".join(line for line in path.read_text().splitlines(True) if line[0] != "#")
 
@@ -34,15 +48,10 @@ def expectation(path):
     return row
 
 
-def test_a_crash_in_real_torch_becomes_a_repro_that_pytest_accepts(tmp_path, monkeypatch):
-    # Each run imports torch, so there are as few as will do.
-    monkeypatch.setattr(survey, "_FIRST_RUNS", 1)
-    monkeypatch.setattr(judge, "_CONFIRMING_RUNS", 1)
+def test_a_crash_in_real_torch_becomes_a_repro_that_pytest_accepts(tmp_path, shrink):
     line = "torch.from_numpy(numpy.frombuffer(mmap.mmap(-1, 64, 1, mmap.PROT_READ))).add_(1)\n"
-    path = write(tmp_path / "train.py", f"import mmap, numpy, torch\n{line}print('done')\n")
-    reduction = Reduction(path, tmp_path / "small.py", sys.executable, simulate=False)
-    reduction.runner.width = 1
-    assert reduction.shrink(reduction.examine(), lambda: None) == (1, 1)
+    write(tmp_path / "train.py", f"import mmap, numpy, torch\n{line}print('done')\n")
+    shrink()
     assert body(tmp_path / "small.py") == f"import mmap, numpy, torch\n\n{line}"
     assert expectation(tmp_path / "small.py").signal == "SIGSEGV"
     assert list(map(str, scripts.load(tmp_path / "small.py").dependencies)) == ["numpy", "torch"]
@@ -63,28 +72,28 @@ def test_a_windows_file_keeps_its_header_and_its_modules_and_is_not_touched(tmp_
     assert subprocess.run([sys.executable, result.path]).returncode == -signal.SIGSEGV
 
 
-def test_an_error_stays_the_same_one_and_an_endless_loop_is_refused(tmp_path):
+def test_an_error_stays_the_same_one_and_an_endless_loop_is_refused(tmp_path, shrink):
     code = "size = 0\nwhile size < 3:\n    size += 1\nraise ValueError(f'bad (size): {size}')\n"
     write(tmp_path / "train.py", code)
-    assert reduce(tmp_path).returncode == 0
+    shrink()
     assert body(tmp_path / "small.py") == code.replace("{size}", "{3}").split("\n", 3)[3]
     assert expectation(tmp_path / "small.py") == Expectation(
         "error", role="main", output=r"ValueError: bad \(size\):"
     )
 
 
-def test_a_crash_does_not_move_from_a_child_to_the_main_process(tmp_path):
+def test_a_crash_does_not_move_from_a_child_to_the_main_process(tmp_path, shrink):
     code = "import ctypes\nimport os\n\nif os.fork() == 0:\n    ctypes.string_at(0)\nos.wait()\n"
     write(tmp_path / "train.py", code)
-    assert reduce(tmp_path).returncode == 0
+    shrink()
     assert "if os.fork()" in body(tmp_path / "small.py")
     assert expectation(tmp_path / "small.py").role == "child"
 
 
-def test_a_hang_is_reduced(tmp_path):
+def test_a_hang_is_reduced(tmp_path, shrink):
     code = "import threading\nprint('waiting')\nthreading.Event().wait()\n"
     script(tmp_path / "train.py", "timeout = 1", code)
-    assert reduce(tmp_path).returncode == 0
+    shrink()
     assert body(tmp_path / "small.py") == "import threading\n\nthreading.Event().wait()\n"
     assert expectation(tmp_path / "small.py").outcome == "hang"
 
@@ -119,19 +128,9 @@ def test_ctrl_c_leaves_a_repro_and_no_process(tmp_path):
     assert not [name for name in os.listdir(scratch) if "leases" not in name]
 
 
-@pytest.mark.parametrize(
-    ("code", "message"),
-    [
-        ("print('fine')\n", "train.py does not fail: it passed in all of 6 runs."),
-        ("import absent\n", "No module named 'absent'. Name the interpreter"),
-        ("open('small.py')\n", "train.py cannot find small.py, because it runs in an empty folder"),
-        ("x = " + "+".join(["1"] * 900), "nested too deeply"),
-    ],
-    ids=["passes", "module", "data", "deep"],
-)
-def test_what_cannot_be_reduced_is_told_why_and_out_is_kept(tmp_path, code, message):
-    write(tmp_path / "train.py", code)
+def test_what_cannot_be_reduced_is_told_why_and_out_is_kept(tmp_path):
+    write(tmp_path / "train.py", "x = " + "+".join(["1"] * 900))
     write(tmp_path / "small.py", "earlier = 1\n")
     done = reduce(tmp_path)
     assert (done.returncode, (tmp_path / "small.py").read_text()) == (2, "earlier = 1\n")
-    assert message in done.stderr
+    assert done.stderr == "torchcrash: train.py: its code is nested too deeply to rewrite.\n"

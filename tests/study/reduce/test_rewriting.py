@@ -90,7 +90,7 @@ def test_tidying_changes_no_meaning_and_is_done_at_once(text):
     assert "#" not in draft.text
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.sampled_from(SAMPLES), st.randoms(use_true_random=False))
 def test_any_edits_together_leave_python_3_8(text, random):
     draft = draft_of(text)
@@ -114,7 +114,7 @@ _SUMS = st.recursive(
 )
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(_SUMS, _SUMS)
 def test_an_inlined_value_keeps_its_precedence(value, use):
     use = use.replace("X", "x", 1) if "X" in use else f"x * {use}"

@@ -1,4 +1,4 @@
-"""Scripts that do not fail every time. Their runs are scripted, so that the counts are exact."""
+"""How runs are counted and compared. They are scripted, so that the counts are exact."""
 
 import itertools
 import sys
@@ -110,3 +110,18 @@ def test_a_candidate_gets_twice_the_time_that_the_script_took(reduction):
 def test_a_message_must_agree_except_in_what_is_chance(one, other, same):
     first, second = (symptom.of(diagnose(raising(f"OSError: {each}"))) for each in (one, other))
     assert (first == second) is same
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (PASS, "train.py does not fail: it passed in all of 6 runs"),
+        (raising("ModuleNotFoundError: No module named 'a'"), "Name the interpreter"),
+        (raising("OSError: No such file or directory: 'train.py'"), "runs in an empty folder"),
+    ],
+)
+def test_a_script_without_a_failure_of_its_own_is_told_why(reduction, tmp_path, record, message):
+    behave(reduction, lambda *_: record)
+    with pytest.raises(TorchcrashError, match=message):
+        reduction.examine()
+    assert not (tmp_path / "small.py").exists()

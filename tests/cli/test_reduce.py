@@ -1,0 +1,136 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from pytest_torchcrash.catalog import scripts
+from pytest_torchcrash.catalog.expectations import Expectation
+from pytest_torchcrash.study.reduce import judge, survey
+from pytest_torchcrash.study.reduce.reduction import Reduction
+
+from support import (
+    TORCHCRASH,
+    is_alive,
+    run_pytest,
+    script,
+    torchcrash,
+    wait_until,
+    write,
+)
+
+
+def reduce(folder, *options, out="small.py"):
+    return torchcrash("reduce", "train.py", "--out", out, *options, cwd=folder)
+
+
+@pytest.fixture
+def shrink(tmp_path, monkeypatch):
+    """The command's work on real processes, with as few runs as will do."""
+    monkeypatch.setattr(survey, "_FIRST_RUNS", 1)
+    monkeypatch.setattr(judge, "_CONFIRMING_RUNS", 1)
+
+    def run():
+        reduction = Reduction(tmp_path / "train.py", tmp_path / "small.py", sys.executable, False)
+        reduction.runner.width = 1
+        assert reduction.shrink(reduction.examine(), lambda: None) == (1, 1)
+
+    return run
+
+
+def body(path):
+    return "".join(line for line in path.read_text().splitlines(True) if line[0] != "#")
+
+
+def expectation(path):
+    (row,) = scripts.load(path).settings.expect
+    return row
+
+
+def test_a_crash_in_real_torch_becomes_a_repro_that_pytest_accepts(tmp_path, shrink):
+    line = "torch.from_numpy(numpy.frombuffer(mmap.mmap(-1, 64, 1, mmap.PROT_READ))).add_(1)\n"
+    write(tmp_path / "train.py", f"import mmap, numpy, torch\n{line}print('done')\n")
+    shrink()
+    assert body(tmp_path / "small.py") == f"import mmap, numpy, torch\n\n{line}"
+    assert expectation(tmp_path / "small.py").signal == "SIGSEGV"
+    assert list(map(str, scripts.load(tmp_path / "small.py").dependencies)) == ["numpy", "torch"]
+    assert "1 passed" in run_pytest(tmp_path, "--torchcrash", "small.py").stdout
+
+
+def test_a_windows_file_keeps_its_header_and_its_modules_and_is_not_touched(tmp_path):
+    write(tmp_path / "lib.py", "import ctypes\ndef read():\n    ctypes.string_at(0)\n")
+    code = "import lib\nopen(__file__ + '.log', 'w')\nlib.read()\n"
+    path = script(tmp_path / "train.py", "timeout = 77", code, ["pytest>=8"])
+    path.write_bytes(saved := b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert reduce(tmp_path, out="repros/small.py").returncode == 0
+    assert path.read_bytes() == saved
+    assert sorted(os.listdir(tmp_path)) == ["lib.py", "repros", "train.py"]
+    result = scripts.load(tmp_path / "repros/small.py")
+    assert (result.settings.timeout, list(map(str, result.dependencies))) == (77, ["pytest>=8"])
+    assert body(result.path).endswith("import lib\n\nlib.read()\n")
+    assert subprocess.run([sys.executable, result.path]).returncode == -signal.SIGSEGV
+
+
+def test_an_error_stays_the_same_one_and_an_endless_loop_is_refused(tmp_path, shrink):
+    code = "size = 0\nwhile size < 3:\n    size += 1\nraise ValueError(f'bad (size): {size}')\n"
+    write(tmp_path / "train.py", code)
+    shrink()
+    assert body(tmp_path / "small.py") == code.replace("{size}", "{3}").split("\n", 3)[3]
+    assert expectation(tmp_path / "small.py") == Expectation(
+        "error", role="main", output=r"ValueError: bad \(size\):"
+    )
+
+
+def test_a_crash_does_not_move_from_a_child_to_the_main_process(tmp_path, shrink):
+    code = "import ctypes\nimport os\n\nif os.fork() == 0:\n    ctypes.string_at(0)\nos.wait()\n"
+    write(tmp_path / "train.py", code)
+    shrink()
+    assert "if os.fork()" in body(tmp_path / "small.py")
+    assert expectation(tmp_path / "small.py").role == "child"
+
+
+def test_a_hang_is_reduced(tmp_path, shrink):
+    code = "import threading\nprint('waiting')\nthreading.Event().wait()\n"
+    script(tmp_path / "train.py", "timeout = 1", code)
+    shrink()
+    assert body(tmp_path / "small.py") == "import threading\n\nthreading.Event().wait()\n"
+    assert expectation(tmp_path / "small.py").outcome == "hang"
+
+
+def test_ctrl_c_leaves_a_repro_and_no_process(tmp_path):
+    pid, scratch = tmp_path / "pid", tmp_path / "scratch"
+    scratch.mkdir()
+    write(
+        tmp_path / "slow.py",
+        f"""
+        import os, time
+        if os.path.exists({str(tmp_path / "small.py")!r}):
+            print(os.getpid(), file=open({str(pid)!r}, "a"), flush=True)
+            time.sleep(300)
+        """,
+    )
+    write(tmp_path / "train.py", "import slow\nslow.os.getpid()\nslow.os.abort()\n")
+    with subprocess.Popen(
+        [TORCHCRASH, "reduce", "train.py", "--out", "small.py"],
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(scratch)},
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        wait_until(lambda: process.poll() is not None or (pid.exists() and pid.read_text()))
+        process.send_signal(signal.SIGINT)
+        assert "small.py has the best so far: 3 lines" in process.communicate()[1]
+    assert process.returncode == -signal.SIGINT
+    assert expectation(tmp_path / "small.py").signal == "SIGABRT"
+    assert not any(map(is_alive, pid.read_text().split()))
+    assert not [name for name in os.listdir(scratch) if "leases" not in name]
+
+
+def test_what_cannot_be_reduced_is_told_why_and_out_is_kept(tmp_path):
+    write(tmp_path / "train.py", "x = " + "+".join(["1"] * 900))
+    write(tmp_path / "small.py", "earlier = 1\n")
+    done = reduce(tmp_path)
+    assert (done.returncode, (tmp_path / "small.py").read_text()) == (2, "earlier = 1\n")
+    assert done.stderr == "torchcrash: train.py: its code is nested too deeply to rewrite.\n"

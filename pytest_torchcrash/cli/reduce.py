@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from pytest_torchcrash.capture import target
+from pytest_torchcrash.cli import options
 from pytest_torchcrash.cli.speech import say
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.report import phrases, progress
@@ -16,8 +17,6 @@ from pytest_torchcrash.report.text import inert, one_line
 if TYPE_CHECKING:
     from pytest_torchcrash.study.reduce.reduction import Reduction
 
-_PATH = click.Path(path_type=Path, readable=False)
-
 
 class _Stopped(KeyboardInterrupt):
     def __init__(self, number: int) -> None:
@@ -25,14 +24,12 @@ class _Stopped(KeyboardInterrupt):
 
 
 @click.command()
-@click.argument("script", type=_PATH)
-@click.option("--out", type=_PATH, required=True, metavar="FILE", help="Where the result goes.")
-@click.option("--python", metavar="PATH", help="The interpreter to run it with. Default: ours.")
+@click.argument("script", type=options.PATH)
 @click.option(
-    "--cuda",
-    type=click.Choice(["simulate"]),
-    help="Run on a simulated CUDA runtime, whose kernels compute nothing.",
+    "--out", type=options.PATH, required=True, metavar="FILE", help="Where the result goes."
 )
+@click.option("--python", metavar="PATH", help="The interpreter to run it with. Default: ours.")
+@options.cuda
 def reduce(script: Path, out: Path, python: str | None, cuda: str | None) -> None:
     """Shrink a script while it fails the same way.
 

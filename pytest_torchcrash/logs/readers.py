@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from pytest_torchcrash.logs import collect_env, launchers, system
+from pytest_torchcrash.logs import collect_env, launchers, runtimes, system
 from pytest_torchcrash.logs.clues import Clue, Reader
 from pytest_torchcrash.logs.cxx import Cxx
 from pytest_torchcrash.logs.faulthandler import Faulthandler
@@ -56,6 +56,7 @@ class Readers:
 
     def _notices(self, line: Line) -> list[Clue]:
         clues = launchers.NOTICES.read(line) or system.NOTICES.read(line)
+        clues = clues or runtimes.NOTICES.read(line)
         if not clues and self._unread:  # mpirun and mail programs wrap a sentence at a space
             clues = launchers.NOTICES.read(line._replace(text=f"{self._unread} {line.text}"))
         self._unread = "" if clues else line.text[-_WRAPPED:]

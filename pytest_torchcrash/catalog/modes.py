@@ -15,6 +15,7 @@ from pytest_torchcrash.record.model import Outcome, Role
 
 MODE_FILE = "mode.toml"
 Confidence = Literal["certain", "likely", "suspected"]
+Mismatch = Literal["collective", "size"]
 PATTERN_KEYS = (
     "top",
     "caller",
@@ -48,6 +49,7 @@ class Conditions(Table, frozen=True):
     outside: bool | None = None
     warned: bool | None = None
     min_depth: int | None = None
+    mismatch: str | None = None
     top: Words | None = None
     caller: Words | None = None
     frames: Words | None = None
@@ -64,6 +66,7 @@ class Conditions(Table, frozen=True):
         tables.check_words("outcome", self.outcome, Outcome)
         tables.check_words("role", self.role, Role)
         tables.check_signals(self.signal)
+        tables.check_words("mismatch", self.mismatch, Mismatch)
         for key in PATTERN_KEYS:
             tables.check_patterns(key, getattr(self, key))
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from pytest_torchcrash.diagnosis import frames
+from pytest_torchcrash.diagnosis import collectives, frames
 from pytest_torchcrash.diagnosis.failure import Failure, is_outsider, moment
 from pytest_torchcrash.logs import tracebacks
 from pytest_torchcrash.logs.launchers import OUT_OF_MEMORY
@@ -31,6 +31,7 @@ class Facts:
     outside: bool | None
     warned: bool | None
     depth: int
+    mismatch: str | None
     top: tuple[NativeFrame, ...]
     caller: tuple[NativeFrame, ...]
     frames: tuple[NativeFrame, ...]
@@ -77,6 +78,7 @@ def gather(outcome: Outcome, failure: Failure, record: Record) -> Facts:
         outside=_is_from_outside(process, record),
         warned=None if record.log else _was_warned(process, record),
         depth=native.depth,
+        mismatch=collectives.mismatch(failure, record),
         top=telling[:1],
         caller=telling[1:2],
         frames=native.frames,

@@ -24,6 +24,10 @@ _FLAGS = {
     "outside": ("no launcher or rank of the job sent it", "the job sent the signal itself"),
     "warned": ("the job had been told to end", "the job had not been told to end"),
 }
+_MISMATCHES = {
+    "collective": "the ranks are in different collectives",
+    "size": "the ranks gave one collective different sizes",
+}
 _PLACES = {
     "top": "the innermost frame is {}",
     "caller": "it was called by {}",
@@ -88,6 +92,8 @@ def _test(conditions: Conditions, facts: Facts) -> Iterator[str | None]:
     if conditions.min_depth is not None:
         deep = facts.depth >= conditions.min_depth
         yield f"the stack is {facts.depth:,} frames deep" if deep else None
+    if conditions.mismatch:
+        yield _MISMATCHES[conditions.mismatch] if facts.mismatch == conditions.mismatch else None
     for key in PATTERN_KEYS:
         for pattern in several(getattr(conditions, key)):
             quotes = (_quote(pattern, subject) for subject in getattr(facts, key))

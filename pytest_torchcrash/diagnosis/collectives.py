@@ -1,0 +1,91 @@
+"""Whether the ranks of a job disagree about the collective that they are in."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pytest_torchcrash.catalog.modes import Mismatch
+from pytest_torchcrash.diagnosis import hangs
+from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.diagnosis.hangs import State
+from pytest_torchcrash.record.model import Process, Record
+from pytest_torchcrash.record.stack import PythonFrame
+
+_TIMED_OUT = re.compile(r"WorkNCCL\(SeqNum=(\d+), OpType=(\w+)(?:, NumelIn=(\d+))?")
+# What torch prints with TORCH_DISTRIBUTED_DEBUG=DETAIL, once for each of two ranks.
+_FINGERPRINT = re.compile(
+    r"CollectiveFingerPrint\((?:SequenceNumber=(\d+),? ?)?OpType=(\w+)"
+    r"(?:, TensorShape=(.{0,200}?), TensorDeviceTypes)?"
+)
+_POINT_TO_POINT = ("SEND", "RECV", "RECVANYSOURCE", "COALESCED")
+_ONE_SIZE = re.compile(r"(ALLREDUCE|BROADCAST|REDUCE|_ALLGATHER_BASE|_REDUCE_SCATTER_BASE)$")
+_CALL = re.compile(r"/distributed_c10d\.py$")
+_TORCH = re.compile(r"/torch/")
+_SETTING_UP = ("init_process_group", "new_group", "_new_process_group_helper")
+
+
+class _Work(NamedTuple):
+    """A collective as a rank describes it. Every rank of a group counts them alike."""
+
+    number: str
+    kind: str
+    size: str
+
+
+def mismatch(failure: Failure, record: Record) -> Mismatch | None:
+    """What the ranks themselves said outweighs their stacks."""
+    said = failure.error.message if failure.error else ""
+    return _in_fingerprints(said) or _in_timeouts(record.output) or _in_stacks(failure, record)
+
+
+def _in_fingerprints(message: str) -> Mismatch | None:
+    works = {_Work(*found) for found in _FINGERPRINT.findall(message)[:2]}
+    if len({(work.number, work.kind) for work in works}) > 1:
+        return "collective"
+    return "size" if len(works) > 1 else None
+
+
+def _in_timeouts(output: str) -> Mismatch | None:
+    """Works with different numbers may belong to different groups, and so prove nothing."""
+    by_number: dict[str, set[_Work]] = {}
+    for work in map(_Work._make, _TIMED_OUT.findall(output)):
+        if work.kind == "ALLREDUCE" and work.size == "1":
+            work = work._replace(kind="BARRIER")  # which is how NCCL makes one
+        if work.kind not in _POINT_TO_POINT:
+            by_number.setdefault(work.number, set()).add(work)
+    if any(len({work.kind for work in works}) > 1 for works in by_number.values()):
+        return "collective"
+    for works in by_number.values():
+        if len({work.size for work in works if work.size and _ONE_SIZE.match(work.kind)}) > 1:
+            return "size"
+    return None
+
+
+def _in_stacks(failure: Failure, record: Record) -> Mismatch | None:
+    """A rank that is in no collective may only be slow, and the others' places follow from that."""
+    calls = set(_calls(failure, record))
+    return "collective" if len(calls) > 1 and None not in calls else None
+
+
+def _calls(failure: Failure, record: Record) -> Iterator[tuple[str, int | None] | None]:
+    """For each rank whose stack is known, the line that called the collective in which it waits."""
+    for process in record.processes:
+        if process.rank is None or process.role not in ("main", "rank"):
+            continue
+        stack = _stack(process, failure)
+        if not stack:
+            continue
+        waits = _CALL.search(stack[0].file) or hangs.state(process) is State.IN_COLLECTIVE
+        is_joining = any(frame.function in _SETTING_UP for frame in stack)
+        caller = next((frame for frame in stack if not _TORCH.search(frame.file)), stack[-1])
+        # By the file's name alone: hosts may keep the same code in different folders.
+        place = caller.file.rpartition("/")[2], caller.line
+        yield place if waits and not is_joining else None
+
+
+def _stack(process: Process, failure: Failure) -> Sequence[PythonFrame]:
+    raised = failure.error if process is failure.process else process.raised
+    if raised:
+        return raised.stack.frames
+    thread = hangs.main_thread(process)
+    return thread.python.frames if thread else ()

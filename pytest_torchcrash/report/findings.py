@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_torchcrash.diagnosis import Diagnosis, frames, gaps, hangs
+from pytest_torchcrash.diagnosis import Diagnosis, frames, gaps, hangs, operators
 from pytest_torchcrash.diagnosis.failure import Failure
 from pytest_torchcrash.diagnosis.matching import Candidate
 from pytest_torchcrash.record.model import Record
@@ -37,7 +37,7 @@ class Finding(NamedTuple):
 
 def of(diagnosis: Diagnosis) -> list[Finding]:
     record, failure = diagnosis.record, diagnosis.failure
-    found = _cause(diagnosis) if failure else []
+    found = _operation(diagnosis, failure) + _cause(diagnosis) if failure else []
     found += _aside(failure, record) if failure else _outlived(record)
     if record.stop and not record.log:
         shown_above = failure.process if failure and failure.kind == "hang" else None
@@ -53,6 +53,22 @@ def of(diagnosis: Diagnosis) -> list[Finding]:
         found.append(Finding("Note", f"This ran {phrases.SIMULATED}."))
     notes = (*record.notes, *(failure.process.notes if failure else ()))
     return found + [Finding("Note", note) for note in notes]
+
+
+def _operation(diagnosis: Diagnosis, failure: Failure) -> list[Finding]:
+    """Where no mode explains a crash, this is what to search for and to report."""
+    explained = any(each.confidence != "suspected" for each in diagnosis.candidates)
+    if explained or failure.kind != "fault":
+        return []
+    operator, inner, backward, node = operators.of(failure)
+    if not (operator or backward):
+        return []
+    told = [f"{operator or 'Unknown'}{f' (within it, {inner})' if inner else ''}"]
+    if backward is not None:
+        told.append(f"{'in' if backward else 'not in'} backward{f' ({node})' if node else ''}")
+    if own := [each for each in failure.python.frames if frames.is_users(each, diagnosis.record)]:
+        told.append(f"from {phrases.place(own[0])}")
+    return [Finding("Operator", ", ".join(told))]
 
 
 def _cause(diagnosis: Diagnosis) -> list[Finding]:

@@ -1,0 +1,90 @@
+"""The operator that a process was running when it faulted, and whether that was in backward."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.record.model import Thread
+from pytest_torchcrash.record.symbols import shorten
+
+_DISPATCHED = re.compile(
+    r"at::_ops::(\w+)::(?:call|redispatch)$|torch::autograd::VariableType::(\w+)$"
+)
+# Python's binding, for where the compiler has made the dispatcher's call a jump.
+_BOUND = re.compile(r"torch::autograd::THPVariable_(?![gs]etitem$)([a-z_][a-z\d_]*)$")
+# C++ joins an operator's name and its overload's with an underscore, and only torch has the list.
+# These are the common overloads that end no operator's own name. A rarer one stays on.
+_OVERLOAD = re.compile(
+    r"(?<=[a-z\d_])(?<!_cast)_(?:(?:dim_|self_|int_|float_|source_)?[A-Z]\w+|out|output|vec"
+    r"|(?:int|self|dtype|dtype_layout|other|stable|memory_format|grad_input)(?:_out)?)$"
+    r"|(?<!unique)(?<!along)(?<!except)(?<!sparse)(?<!dense)(?<!batch)_dim(?:_out)?$"
+)
+_NODE = re.compile(r"torch::autograd::(?:generated::)?(\w+Backwards?\d*)(?:::apply|_apply_func\w+)")
+_ENGINE = re.compile(r"torch::autograd::(python::Python)?Engine::|THPEngine_run_backward")
+_STARTS_BACKWARD = re.compile(r"/torch/autograd/(__init__|graph)\.py$")
+_INTERPRETER = re.compile(r"_PyEval_EvalFrame|_TAIL_CALL_")
+_POOL = re.compile(r"libgomp|libi?omp")
+_STARTS_REGION = ("GOMP_parallel", "__kmpc_fork_call", "__kmp_fork_call", "__kmp_join_call")
+
+
+class Operation(NamedTuple):
+    """`operator` is the one that was called, and `inner` the last that it called in turn.
+
+    `node` is the step of backward, such as MulBackward0. What is not known is None.
+    """
+
+    operator: str | None
+    inner: str | None
+    backward: bool | None
+    node: str | None
+
+
+def of(failure: Failure) -> Operation:
+    thread = _caller(failure)
+    names = [shorten(frame.function or "") for frame in thread.native.frames]
+    # Further out are the operators of other calls, such as the one that ran a Python hook.
+    call = list(itertools.takewhile(lambda name: not _INTERPRETER.match(name), names))
+    operators = _operators(call)
+    inner, outer = (operators[0], operators[-1]) if operators else (None, None)
+    node = next((found[1] for found in map(_NODE.match, call) if found), None)
+    backward = bool(node) or _is_backward(thread, names)
+    return Operation(outer, inner if inner != outer else None, backward, node)
+
+
+def _caller(failure: Failure) -> Thread:
+    """A thread of OpenMP's pool works for the one that started the parallel region."""
+    thread = failure.thread or Thread()
+    is_pooled = any(_POOL.match(frame.library or "") for frame in thread.native.frames)
+    if not is_pooled or thread.python.frames or _starts_region(thread):
+        return thread
+    starters = list(filter(_starts_region, failure.process.threads))
+    return starters[0] if len(starters) == 1 else thread
+
+
+def _starts_region(thread: Thread) -> bool:
+    """libgomp jumps to its closing barrier, which takes GOMP_parallel off the stack."""
+    stack = thread.native.frames
+    in_pool = any(_POOL.match(frame.library or "") for frame in stack)
+    names = [shorten(frame.function or "") for frame in stack]
+    return any(name in _STARTS_REGION for name in names) or (in_pool and bool(_operators(names)))
+
+
+def _operators(names: Sequence[str]) -> list[str]:
+    """Innermost first."""
+    found = []
+    for name in names:
+        if dispatched := _DISPATCHED.match(name):
+            found.append(_OVERLOAD.sub("", dispatched[1] or dispatched[2]))
+        elif bound := _BOUND.match(name):
+            found.append(bound[1])
+    return [f"aten::{name}" for name in found]
+
+
+def _is_backward(thread: Thread, names: Sequence[str]) -> bool | None:
+    python = thread.python.frames
+    if any(map(_ENGINE.match, names)) or any(_STARTS_BACKWARD.search(f.file) for f in python):
+        return True
+    reaches_python = any(_INTERPRETER.match(name) or _BOUND.match(name) for name in names)
+    return False if python or reaches_python else None

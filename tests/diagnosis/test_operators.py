@@ -1,0 +1,74 @@
+"""What is said of a crash that matches no mode."""
+
+import pytest
+from msgspec.structs import replace
+
+from pytest_torchcrash.diagnosis import diagnose
+from pytest_torchcrash.report import findings
+
+from support import died, record_of, thread
+
+LOOP = ("_PyEval_EvalFrameDefault", "python3.11")
+USER = [("/lib/python3.11/site-packages/torch/nn/x.py", 5, "forward"), ("train.py", 12, "step")]
+ENGINE = "torch::autograd::Engine::evaluate_function(std::shared_ptr<GraphTask>&)"
+
+
+def op(name, how="call"):
+    return f"at::_ops::{name}::{how}(at::Tensor const&)"
+
+
+def said(process):
+    found = findings.of(diagnose(record_of(process)))
+    return next((each.text for each in found if each.label == "Operator"), None)
+
+
+def crash(*native, python=USER):
+    return died(1, "SIGSEGV", native=native, python=python)
+
+
+def test_the_operator_that_was_called_is_named_with_the_one_that_died():
+    process = crash("sgebal_", op("_linalg_eigvals", "redispatch"), op("linalg_eigvals"), LOOP)
+    assert said(process) == (
+        "aten::linalg_eigvals (within it, aten::_linalg_eigvals), not in backward,"
+        " from train.py:12 in step"
+    )
+
+
+@pytest.mark.parametrize(
+    ("symbol", "name"),
+    [
+        ("add__Tensor", "add_"),
+        ("sum_dim_IntList", "sum"),
+        ("mm_out", "mm"),
+        ("max_dim", "max"),
+        ("take_along_dim", "take_along_dim"),
+        ("_softmax_backward_data", "_softmax_backward_data"),
+    ],
+)
+def test_an_overload_is_cut_off_and_a_name_is_not(symbol, name):
+    assert said(crash("kernel", op(symbol), python=())) == f"aten::{name}"
+
+
+def test_a_crash_in_backward_names_its_node():
+    node = "torch::autograd::generated::MulBackward0::apply(std::vector<at::Tensor>&&)"
+    process = crash("kernel", op("mul_Tensor"), node, ENGINE, LOOP)
+    assert said(process) == "aten::mul, in backward (MulBackward0), from train.py:12 in step"
+
+
+def test_the_operator_around_a_python_callback_is_not_blamed():
+    assert said(crash("decode", LOOP, op("apply_"), LOOP)) is None
+    assert said(crash("decode", LOOP, ENGINE)) == "Unknown, in backward, from train.py:12 in step"
+
+
+def test_a_thread_of_the_pool_works_for_the_one_that_started_the_region():
+    gomp = (None, "libgomp.so.1")
+    process = crash("kernel", gomp, python=())
+    starter = thread([gomp, op("index_select"), LOOP], USER, tid=2)
+    process = replace(process, pid=2, threads=(starter, *process.threads))
+    assert said(process) == "aten::index_select, not in backward, from train.py:12 in step"
+
+
+def test_an_unrelated_thread_is_not_given_the_main_threads_operator():
+    process = crash("decode", python=())
+    busy = thread([op("mm"), ENGINE, LOOP], USER, tid=2)
+    assert said(replace(process, pid=2, threads=(busy, *process.threads))) is None

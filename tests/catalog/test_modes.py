@@ -22,7 +22,8 @@ def test_every_repro_expects_a_failure_and_has_a_twin_that_must_pass(mode):
     repros = {name for name in expects if name.startswith("repro")}
     assert "repro" in repros
     assert {name.replace("repro", "fixed") for name in repros} == expects.keys() - repros
-    assert {name for name, rows in expects.items() if rows} == repros
+    failing = {name for name, rows in expects.items() if any(r.outcome != "pass" for r in rows)}
+    assert failing == repros
 
 
 def test_no_script_stages_its_failure_or_imports_us():

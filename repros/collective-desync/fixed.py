@@ -1,0 +1,28 @@
+# /// script
+# dependencies = ["torch"]
+# [tool.torchcrash]
+# ///
+"""A rank that runs out of batches goes on answering the others' collectives."""
+
+import os
+import tempfile
+
+import torch
+import torch.distributed as dist
+
+
+def run(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    batches = torch.ones(5, 8, 4)[rank::2]  # three for rank 0, two for rank 1
+    with model.join():
+        for batch in batches:
+            model(batch).sum().backward()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(run, (folder,), nprocs=2, start_method="fork")

@@ -1,0 +1,31 @@
+# /// script
+# dependencies = ["torch"]
+# [tool.torchcrash]
+# gpus = 2
+# nproc = 2
+# timeout = 300
+# needs = ["kernels"]
+# [[tool.torchcrash.expect]]
+# outcome = "pass"
+# unconfirmed = true
+# ///
+"""Every rank reduces the loss, and only rank 0 logs it. Run it with torchrun."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+torch.cuda.set_device(rank)
+gpus = dist.new_group(backend="nccl", timeout=timedelta(seconds=20))
+loss = torch.ones(1, device="cuda")
+dist.all_reduce(torch.ones(1, device="cuda"), group=gpus)  # connects the ranks
+dist.all_reduce(loss, group=gpus)
+if rank == 0:
+    print(loss)
+dist.barrier()
+dist.destroy_process_group()

@@ -1,0 +1,25 @@
+# /// script
+# dependencies = ["torch"]
+# [tool.torchcrash]
+# needs = ["compiler"]
+# ///
+"""The extension is built for the torch that loads it."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+SOURCE = """
+#include <c10/util/Exception.h>
+void check_rank(int dims) { TORCH_CHECK(dims == 2, "expected a matrix, not ", dims, " dims"); }
+"""
+
+home = Path(torch.__file__).parent
+abi = torch.compiled_with_cxx11_abi()
+flags = ["-std=c++20", f"-D_GLIBCXX_USE_CXX11_ABI={abi:d}", f"-I{home}/include", f"-L{home}/lib"]
+with tempfile.TemporaryDirectory() as folder:
+    build = ["c++", "-shared", "-fPIC", *flags, "-xc++", "-", "-lc10", "-o", f"{folder}/ops.so"]
+    subprocess.run(build, input=SOURCE, text=True, check=True)
+    torch.ops.load_library(f"{folder}/ops.so")

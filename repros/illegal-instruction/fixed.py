@@ -1,0 +1,27 @@
+# /// script
+# dependencies = ["torch"]
+# [tool.torchcrash]
+# needs = ["compiler"]
+# ///
+"""The extension is built for the compiler's baseline, which every processor has."""
+
+import ctypes
+import subprocess
+import tempfile
+
+import torch
+
+SOURCE = """
+void hash_ids(unsigned *ids, int count) {
+    for (int i = 0; i < count; i++) ids[i] = (ids[i] << 13 | ids[i] >> 19) ^ 0x9e3779b9;
+}
+"""
+
+flags = ["-O3"]
+with tempfile.TemporaryDirectory() as folder:
+    build = ["cc", "-shared", "-fPIC", *flags, "-xc", "-", "-o", f"{folder}/hashing.so"]
+    subprocess.run(build, input=SOURCE, text=True, check=True)
+    extension = ctypes.CDLL(f"{folder}/hashing.so")
+
+ids = torch.arange(1024, dtype=torch.int32)
+extension.hash_ids(ctypes.c_void_p(ids.data_ptr()), len(ids))

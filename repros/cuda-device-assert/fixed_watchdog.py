@@ -1,0 +1,27 @@
+# /// script
+# dependencies = ["torch"]
+# [tool.torchcrash]
+# gpus = 1
+# needs = ["kernels"]
+# [[tool.torchcrash.expect]]
+# outcome = "pass"
+# unconfirmed = true
+# ///
+"""Labels count from 0."""
+
+import os
+import time
+
+import torch
+import torch.distributed as dist
+
+os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+logits = torch.zeros(4, 3, device="cuda")
+batches = torch.tensor([[1, 2, 2, 1], [1, 2, 3, 1]], device="cuda") - 1
+for labels in batches:
+    torch.cuda._sleep(1_000_000_000)  # a model's work: Python runs ahead of the GPU
+    loss = torch.nn.functional.cross_entropy(logits, labels)
+    dist.all_reduce(loss)  # the watchdog polls this until it is done
+    time.sleep(5)  # as when waiting for the next batch
+dist.destroy_process_group()

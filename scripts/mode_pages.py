@@ -1,0 +1,155 @@
+"""Write docs/modes/ from the folders in repros/: a page for each mode, and an index by symptom."""
+
+import ast
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pytest_torchcrash.catalog import modes, scripts
+from pytest_torchcrash.catalog.expectations import Expectation, Settings, When
+from pytest_torchcrash.catalog.modes import Mode
+from pytest_torchcrash.catalog.tables import several
+from pytest_torchcrash.report.markdown import markup
+
+FOLDER = Path(__file__).resolve().parent.parent / "docs" / "modes"
+
+_STAMP = "<!-- Made from repros/ by scripts/generate. Edit the mode's folder, not this file. -->"
+_QUOTED = re.compile(r'"([^"]+)"')
+_NEEDS = {
+    "cgroup": "a cgroup of its own",
+    "compiler": "a compiler",
+    "kernels": "real kernels (not the simulated CUDA runtime)",
+    "mount-namespace": "a mount namespace",
+}
+_NO_SCRIPT = (
+    "There is no script: none reproduces this by its real mechanism on a shared runner."
+    " It is recognised from records and logs all the same."
+)
+
+
+def pages(catalogue: Sequence[Mode]) -> dict[str, str]:
+    """The text of each file, by its name."""
+    blocks = {f"{mode.id}.md": _page(mode) for mode in catalogue} | {"README.md": _index(catalogue)}
+    return {name: "\n\n".join([_STAMP, *each]) + "\n" for name, each in blocks.items()}
+
+
+def _index(catalogue: Sequence[Mode]) -> Iterator[str]:
+    yield "# How PyTorch jobs die"
+    yield (
+        "Find the words of your log below, or let `torchcrash explain LOG` do it. One message can"
+        " have several causes, and some failures print none."
+    )
+    messages: dict[str, dict[str, None]] = {}
+    for mode in catalogue:
+        for message in _QUOTED.findall(" ".join(mode.about.symptom.split())):
+            messages.setdefault(message, {})[_link(mode)] = None
+    yield "## By message"
+    ordered = sorted(messages, key=lambda message: (message.lower(), message))
+    yield _table(("It says", "Mode"), [(markup.code(m), ", ".join(messages[m])) for m in ordered])
+    yield "## By symptom"
+    rows = [
+        (_symptom(mode), f"{_link(mode)}: {markup.prose(mode.about.title)}") for mode in catalogue
+    ]
+    yield _table(("What you see", "Mode"), rows)
+
+
+def _page(mode: Mode) -> Iterator[str]:
+    about = mode.about
+    yield f"# {markup.prose(about.title)}"
+    yield f"`{mode.id}`, one of the [failure modes](README.md)."
+    yield from ("## Symptom", _symptom(mode), "## Cause", markup.prose(about.cause))
+    yield from ("## Fix", markup.prose(about.fix))
+    repros = [path for path in mode.scripts if path.stem.startswith("repro")]
+    for repro in repros:
+        yield from _lesson(repro, repro.with_name(repro.name.replace("repro", "fixed", 1)))
+    if not repros:
+        yield _NO_SCRIPT
+    yield "## Versions affected"
+    yield f"Fixed in torch {about.fixed_in}." if about.fixed_in else "No fixed release is known."
+    if repros:
+        rows = [row for repro in repros for row in _expectations(repro)]
+        yield _table(("Script", "Where", "What the suite expects"), rows)
+    if about.links:
+        yield from ("## Links", "\n".join(f"- <{link}>" for link in about.links))
+
+
+def _lesson(repro: Path, fixed: Path) -> Iterator[str]:
+    (problem, before), (remedy, after) = _parts(repro), _parts(fixed)
+    yield f"### From {_source(repro)} to {_source(fixed)}"
+    yield f"- **Before:** {markup.prose(problem)}\n- **After:** {markup.prose(remedy)}"
+    _, _, *changes = difflib.unified_diff(before, after, lineterm="")
+    yield markup.fenced([line.rstrip() for line in changes], "diff")
+    if needs := _needs(scripts.load(repro).settings):
+        yield f"It needs {' and '.join(needs)}."
+
+
+def _parts(script: Path) -> tuple[str, list[str]]:
+    """Its docstring, and the lines of code below that."""
+    text = script.read_text("utf-8")
+    module = ast.parse(text)
+    about = ast.get_docstring(module)
+    code = text.splitlines()[module.body[0].end_lineno if about else 0 :]
+    return about or "", "\n".join(code).strip().splitlines()
+
+
+def _needs(settings: Settings) -> list[str]:
+    gpus = [f"{settings.gpus} GPUs" if settings.gpus > 1 else "a GPU"] * bool(settings.gpus)
+    return gpus + [_NEEDS.get(need, need) for need in several(settings.needs)]
+
+
+def _expectations(repro: Path) -> Iterator[tuple[str, str, str]]:
+    script = scripts.load(repro)
+    rows = list(script.settings.expect)
+    if all(row.when != When() for row in rows):
+        rows.append(Expectation("pass"))
+    limits = [markup.code(str(each)) for each in script.dependencies if each.specifier]
+    everywhere = ", ".join(limits) or "everywhere"
+    for row in rows:
+        where = _where(row.when) or ("elsewhere" if len(rows) > 1 else everywhere)
+        yield markup.code(repro.name), where, _result(row, script.settings)
+
+
+def _where(when: When) -> str:
+    values = {key: " or ".join(several(getattr(when, key))) for key in When.__struct_fields__}
+    return ", ".join(markup.code(f"{key} {value}") for key, value in values.items() if value)
+
+
+def _result(row: Expectation, settings: Settings) -> str:
+    signal, role = " or ".join(several(row.signal)), " or ".join(several(row.role))
+    words = [" or ".join(row.outcomes), signal and f"({signal})", role and f"in {role}"]
+    told = " ".join(filter(None, words))
+    if not row.unconfirmed:
+        return told
+    if "kernels" in several(settings.needs):
+        return f"{told}. **Unconfirmed:** no GPU has run it"
+    return f"{told}. **Unconfirmed:** seen on the simulated CUDA runtime, not on a GPU"
+
+
+def _symptom(mode: Mode) -> str:
+    """Each message stays in one piece, as people search for it."""
+    text = " ".join(mode.about.symptom.split())
+    messages = iter(_QUOTED.findall(text))
+    marked = markup.prose(_QUOTED.sub("MESSAGE", text))
+    return re.sub("MESSAGE", lambda _: markup.code(next(messages)), marked)
+
+
+def _link(mode: Mode) -> str:
+    return f"[{mode.id}]({mode.id}.md)"
+
+
+def _source(script: Path) -> str:
+    return f"[`{script.name}`](../../repros/{script.parent.name}/{script.name})"
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join([markup.row(heading), "|---" * len(heading) + "|", *map(markup.row, rows)])
+
+
+if __name__ == "__main__":
+    made = pages(modes.bundled())
+    FOLDER.mkdir(exist_ok=True)
+    for stale in FOLDER.glob("*.md"):
+        stale.unlink()
+    for name, text in made.items():
+        (FOLDER / name).write_text(text, "utf-8")

@@ -15,7 +15,7 @@ from pytest_torchcrash.record.model import Outcome, Role
 
 MODE_FILE = "mode.toml"
 Confidence = Literal["certain", "likely", "suspected"]
-Mismatch = Literal["collective", "size"]
+Mismatch = Literal["collective", "size", "finished"]
 PATTERN_KEYS = (
     "top",
     "caller",

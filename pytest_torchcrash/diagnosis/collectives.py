@@ -62,9 +62,13 @@ def _in_timeouts(output: str) -> Mismatch | None:
 
 
 def _in_stacks(failure: Failure, record: Record) -> Mismatch | None:
-    """A rank that is in no collective may only be slow, and the others' places follow from that."""
     calls = set(_calls(failure, record))
-    return "collective" if len(calls) > 1 and None not in calls else None
+    # A rank that is in no collective may only be slow, and the others' places follow from that.
+    if len(calls) > 1 and None not in calls:
+        return "collective"
+    ranks = (each for each in record.processes if each.role == "rank")
+    # One that was asked to end may exit 0 too.
+    return "finished" if any(each.exit_code == 0 and not each.handled for each in ranks) else None
 
 
 def _calls(failure: Failure, record: Record) -> Iterator[tuple[str, int | None] | None]:

@@ -27,6 +27,7 @@ _FLAGS = {
 _MISMATCHES = {
     "collective": "the ranks are in different collectives",
     "size": "the ranks gave one collective different sizes",
+    "finished": "another rank had finished, and exited 0",
 }
 _PLACES = {
     "top": "the innermost frame is {}",

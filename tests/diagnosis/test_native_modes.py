@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from pytest_torchcrash.diagnosis import diagnose
 from pytest_torchcrash.logs import reading
-from pytest_torchcrash.record.model import Process, Stop
+from pytest_torchcrash.record.model import Process, Signal, Stop
 from pytest_torchcrash.report import terminal
 
 from support import died, record_of, thread
@@ -252,6 +252,18 @@ def test_a_hang_is_a_desync_only_if_every_rank_waits_and_they_differ(stacks, is_
     launcher = Process(pid=1, role="main", left_running=True)
     record = record_of(launcher, *ranks(*stacks), stop=Stop("idle"))
     assert found(record) == ["collective-desync likely"] * is_desync
+
+
+@pytest.mark.parametrize("handled", [(), (Signal("SIGTERM", sender=99),)])
+def test_a_lost_peer_is_a_desync_only_if_it_finished_by_itself(handled):
+    lost = raised("RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer")
+    record = record_of(
+        Process(pid=1, role="main", exit_code=1, ended=3),
+        Process(pid=2, role="rank", rank=0, exit_code=0, ended=1, handled=handled),
+        Process(pid=3, role="rank", rank=1, exit_code=1, ended=2),
+        output="".join(f"[rank1]: {line}\n" for line in lost.splitlines()),
+    )
+    assert found(record) == ([] if handled else ["collective-desync suspected"])
 
 
 def test_too_many_bytes_from_another_call_fit_two_modes():

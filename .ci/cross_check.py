@@ -3,7 +3,8 @@
 Usage: python .ci/cross_check.py FOLDER..., each the --torchcrash-out of a run.
 
 A repro's record must be diagnosed as its own mode and no other. So must its plain output, read as a
-pasted log, unless that decides nothing. And each mode must have occurred: a skip is green too.
+pasted log, unless that shows nothing or leaves it undecided between its own mode and others. And
+each mode must have occurred: a skip is green too.
 """
 
 import sys
@@ -32,6 +33,7 @@ class Run(NamedTuple):
     failed: bool
     from_record: list[str]
     from_output: list[str]
+    output_decides: bool
 
 
 def runs(out: Path) -> Iterator[Run]:
@@ -41,13 +43,14 @@ def runs(out: Path) -> Iterator[Run]:
         folder = out / result.record
         for file in store.find(folder.parent if result.runs > 1 else folder):
             diagnosis = diagnose(store.load(file))
-            output = file.with_name(store.OUTPUT_FILE).read_bytes()
+            pasted = diagnose(reading.read([file.with_name(store.OUTPUT_FILE).read_bytes()]))
             yield Run(
                 file.parent,
                 PurePosixPath(result.id).parent.name,
                 diagnosis.outcome != "pass",
                 [each.mode.id for each in diagnosis.candidates],
-                [each.mode.id for each in diagnose(reading.read([output])).candidates],
+                [each.mode.id for each in pasted.candidates],
+                pasted.mode is not None,
             )
 
 
@@ -55,7 +58,8 @@ def misdiagnoses(run: Run, known: Sequence[str]) -> Iterator[str]:
     expected = [run.own] if run.failed and run.own in known else []
     if run.from_record != expected:
         yield f"{run.folder}: its record reads as {' and '.join(run.from_record) or 'unknown'}"
-    if run.from_output not in (expected, []):
+    is_undecided = not run.output_decides and any(own in run.from_output for own in expected)
+    if run.from_output not in (expected, []) and not is_undecided:
         yield f"{run.folder}: its output reads as {' and '.join(run.from_output)}"
 
 

@@ -16,9 +16,9 @@ GNU = Target(torch="2.6.0", python="3.11.0", openmp="gnu")
 TWO_RUNTIMES = "OMP: Error #15: Initializing libomp.so, but found libomp.so already initialized.\n"
 
 
-def verdicts(out, capsys, signal, output):
-    """What is said of illegal-instruction, and all that failed."""
-    name = "repros/illegal-instruction/repro"
+def verdicts(out, capsys, signal, output, mode="illegal-instruction"):
+    """What is said of a run in which only this mode's repro ran."""
+    name = f"repros/{mode}/repro"
     (out / name).mkdir(parents=True)
     store.save(record_of(died(1, signal, native=["scale"])), out / name)
     (out / name / store.OUTPUT_FILE).write_text(output)
@@ -39,6 +39,12 @@ def test_output_that_decides_nothing_is_allowed_and_a_missing_mode_is_not(tmp_pa
 def test_output_that_reads_as_another_mode_fails(tmp_path, capsys):
     said = verdicts(tmp_path, capsys, "SIGILL", TWO_RUNTIMES)
     assert "FAILED its output reads as duplicate-openmp" in said
+
+
+@pytest.mark.parametrize(("mode", "fails"), [("shm-exhausted", False), ("fd-exhausted", True)])
+def test_output_may_be_undecided_only_if_its_own_mode_is_a_rival(tmp_path, capsys, mode, fails):
+    said = verdicts(tmp_path, capsys, "SIGBUS", "process 0 terminated with signal SIGBUS\n", mode)
+    assert any("its output reads as" in line for line in said) == fails
 
 
 def test_a_record_that_reads_as_unknown_fails(tmp_path, capsys):

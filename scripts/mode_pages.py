@@ -59,6 +59,8 @@ def _page(mode: Mode) -> Iterator[str]:
     yield f"# {markup.prose(about.title)}"
     yield f"`{mode.id}`, one of the [failure modes](README.md)."
     yield from ("## Symptom", _symptom(mode), "## Cause", markup.prose(about.cause))
+    if about.confirm:
+        yield f"**To tell it from others:** {markup.prose(about.confirm)}"
     yield from ("## Fix", markup.prose(about.fix))
     repros = [path for path in mode.scripts if path.stem.startswith("repro")]
     for repro in repros:

@@ -3,6 +3,15 @@
 # [tool.torchcrash]
 # gpus = 1
 # [[tool.torchcrash.expect]]
+# when = { torch = ">=2.16" }  # which only warns. No GPU's trace bears that out.
+# outcome = "pass"
+# output = "initialization error"
+# unconfirmed = true
+# [[tool.torchcrash.expect]]
+# when = { torch = "==2.15.*" }  # not measured
+# outcome = ["crash", "pass"]
+# output = "initialization error"
+# [[tool.torchcrash.expect]]
 # outcome = "crash"
 # signal = "SIGABRT"
 # role = "worker"

@@ -11,7 +11,7 @@ from pytest_torchcrash.catalog import tables
 from pytest_torchcrash.catalog.tables import Table, several
 from pytest_torchcrash.record.model import Role, RunOutcome, Target
 
-Need = Literal["cgroup", "compiler", "every-gpu", "kernels", "mount-namespace"]
+Need = Literal["cgroup", "compiler", "every-gpu", "kernels", "mount-namespace", "x86-64"]
 OpenMP = Literal["gnu", "llvm", "intel"]
 Words = str | tuple[str, ...]
 

@@ -18,7 +18,7 @@ _STOPS = {
 }
 _CODES = {
     "FPE_INTDIV": "an integer division by zero",
-    "ILL_ILLOPN": "an instruction that this processor does not have",
+    "ILL_ILLOPN": "an instruction that this processor does not have, or a deliberate trap",
     "SI_KERNEL": "a general protection fault, as from a wild pointer",
 }
 

@@ -1,6 +1,8 @@
 """A target that is ready to run scripts: what it has, and which scripts it cannot run."""
 
 import os
+import platform
+import shutil
 import subprocess
 import time
 from typing import Literal, NamedTuple
@@ -84,8 +86,10 @@ def obstacle(script: Script, bench: Bench) -> Obstacle | None:
         return Obstacle("needs real kernels, which the simulated CUDA runtime does not run")
     if lack := lack_of_gpus(settings.gpus, bench):
         return lack
-    if "compiler" in needs and not simcuda.compiler():
-        return Obstacle("needs a C compiler, and none was found")
+    if "compiler" in needs and not shutil.which("c++"):
+        return Obstacle("needs a C++ compiler, and c++ was not found")
+    if "x86-64" in needs and platform.machine() != "x86_64":
+        return Obstacle(f"needs an x86-64 processor, and this is {platform.machine()}")
     if "mount-namespace" in needs and not _can_unshare():
         return Obstacle("needs a mount namespace, and `unshare -Urm` cannot make one")
     if "cgroup" in needs and not confinement.is_possible():

@@ -1,7 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
-# needs = ["compiler"]
+# needs = ["compiler", "x86-64"]
 # ///
 """The extension is built for the compiler's baseline, which every processor has."""
 

@@ -1,7 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
-# needs = ["compiler"]
+# needs = ["compiler", "x86-64"]
 # [[tool.torchcrash.expect]]
 # outcome = "crash"
 # signal = "SIGILL"

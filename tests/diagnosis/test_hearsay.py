@@ -184,7 +184,7 @@ DESTRUCTOR = "frame #0: c10::TensorImpl::~TensorImpl() + 0x9 (0x7f01 in /v/libc1
         backtrace("gomp_team_start", "GOMP_parallel"),
         backtrace("kernel", "start_thread", "clone") + "Backtrace stopped: (corrupt stack?)\n",
         backtrace("abort", "std::terminate()", "pybind11::gil_scoped_release::~gil_scoped_release()", signal="SIGABRT"),
-        NO_CONTEXT.format("an illegal memory access was encountered") + DESTRUCTOR,
+        NO_CONTEXT.format("unspecified launch failure") + DESTRUCTOR,
         NO_CONTEXT.format("initialization error") + "frame #0: c10::cuda::device_count() + 0x9 (0x1 in a)\n",
         raised("RuntimeError: CUDA error: initialization error"),
         raised("RuntimeError: CUDA error: invalid resource handle"),

@@ -55,3 +55,13 @@ def test_a_script_that_needs_kernels_skips_on_the_simulated_runtime(tmp_path):
 def test_simulating_with_a_cpu_build_says_what_is_missing():
     with pytest.raises(TorchcrashError, match=r"needs a CUDA build of torch.*2\.6\.0\+cpu"):
         bench.require_cuda_build(CPU)
+
+
+@pytest.mark.parametrize(
+    ("need", "reason"), [("compiler", "c++ was not found"), ("x86-64", "this is aarch64")]
+)
+def test_a_need_that_the_machine_lacks_is_named(tmp_path, monkeypatch, need, reason):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    loaded = scripts.load(script(tmp_path / "a.py", f'needs = "{need}"'))
+    assert bench.obstacle(loaded, Bench("python", "auto", CPU, None, 1.0)).reason.endswith(reason)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import venv
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,12 @@ def script(path, table="", body="", dependencies=()):
     lines = ["/// script", f"dependencies = {json.dumps(dependencies)}", "[tool.torchcrash]"]
     lines += [*textwrap.dedent(table).strip().splitlines(), "///"]
     return write(path, "".join(f"# {line}\n" for line in lines) + textwrap.dedent(body))
+
+
+def bare_python(folder):
+    """An interpreter with nothing installed. With torch, a failure waits for collect_env."""
+    venv.create(folder / "bare", symlinks=True)
+    return folder / "bare/bin/python"
 
 
 def compile_cxx(source, output, *flags):

@@ -106,7 +106,9 @@ def clear(folder: Path) -> None:
 
 
 def _clear(folder: Path) -> None:
-    for name in (RECORD_FILE, OUTPUT_FILE, REPORT_FILE):
+    with contextlib.suppress(OSError):  # trouble with a report never costs a verdict
+        (folder / REPORT_FILE).unlink()
+    for name in (RECORD_FILE, OUTPUT_FILE):
         try:
             (folder / name).unlink(missing_ok=True)
         except OSError as error:

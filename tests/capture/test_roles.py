@@ -109,5 +109,5 @@ def test_in_a_hang_the_rank_that_the_others_wait_for_is_named(tmp_path):
     """
     diagnosis = diagnose(capture(tmp_path, source, variables=LOOPBACK, idle=2))
     assert (diagnosis.outcome, *who(diagnosis.failure)) == ("hang", "rank", 1, None)
-    (waiting,) = [item.process for item in diagnosis.collateral if item.process.rank == 0]
+    (waiting,) = [process for process in diagnosis.record.processes if process.rank == 0]
     assert has_frame(waiting.threads[0].native, "c10d::")

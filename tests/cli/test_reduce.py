@@ -65,7 +65,7 @@ def test_a_windows_file_keeps_its_header_and_its_modules_and_is_not_touched(tmp_
     path.write_bytes(saved := b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert reduce(tmp_path, out="repros/small.py").returncode == 0
     assert path.read_bytes() == saved
-    assert sorted(os.listdir(tmp_path)) == ["lib.py", "repros", "train.py"]
+    assert set(os.listdir(tmp_path)) - {"__pycache__"} == {"lib.py", "repros", "train.py"}
     result = scripts.load(tmp_path / "repros/small.py")
     assert (result.settings.timeout, list(map(str, result.dependencies))) == (77, ["pytest>=8"])
     assert body(result.path).endswith("import lib\n\nlib.read()\n")

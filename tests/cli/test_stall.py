@@ -6,7 +6,7 @@ import pytest
 
 from pytest_torchcrash.record import store
 
-from support import TORCHCRASH, only_record, torchcrash, wait_until, write
+from support import TORCHCRASH, bare_python, only_record, torchcrash, wait_until, write
 
 RANKS = """
     import os, torch
@@ -24,14 +24,14 @@ RANKS = """
 """
 
 
-def stall(folder, source, seconds, *options):
-    script = write(folder / "train.py", source)
-    done = torchcrash("run", "--stall", seconds, *options, "--", sys.executable, script, cwd=folder)
+def stall(folder, source, seconds, *options, python=None):
+    script, python = write(folder / "train.py", source), python or bare_python(folder)
+    done = torchcrash("run", "--stall", seconds, *options, "--", python, script, cwd=folder)
     return done.returncode, " ".join(done.stderr.split())
 
 
 def test_the_odd_rank_out_is_named_and_the_others_are_grouped(tmp_path):
-    status, said = stall(tmp_path, RANKS, 3)
+    status, said = stall(tmp_path, RANKS, 3, python=sys.executable)
     assert status == 124
     assert "HANG rank 1 (pid " in said
     assert "rank 1 is in `barrier` at train.py:8, ranks 0, 2 in `backward` at train.py:9" in said

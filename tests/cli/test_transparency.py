@@ -16,6 +16,7 @@ from support import (
     NULL_READ,
     PATIENCE,
     TORCHCRASH,
+    bare_python,
     call,
     only_record,
     torchcrash,
@@ -156,7 +157,7 @@ def test_a_crash_is_on_disk_while_the_job_still_runs(tmp_path, way):
 
 
 def test_a_disk_that_takes_nothing_does_not_harm_the_job(tmp_path):
-    job = f"{sys.executable} -c 'print(1); exec(input())' <<< '{NULL_READ.replace(chr(10), ';')}'"
+    job = f"{bare_python(tmp_path)} -c 'print(1); exec(input())' <<< '{NULL_READ.replace(chr(10), ';')}'"
     done = call("bash", "-c", f"ulimit -f 0; exec {TORCHCRASH} run -- {job}", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (-signal.SIGSEGV, "1\n")
     assert "record.json: cannot write it: file too large" in done.stderr
@@ -170,7 +171,7 @@ def test_a_fault_in_reading_python_stacks_becomes_a_note(tmp_path):
         "env",
         "-u",
         "PYTHONPATH",
-        sys.executable,
+        bare_python(tmp_path),
         "-c",
         "import os; os.fork() or os.abort()",
     )

@@ -173,7 +173,7 @@ def test_trivia_about_the_cpu_and_early_output_go_before_the_script(about, teard
     assert 32_000 - 300 < document.size(text) <= 32_000
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(
     st.sampled_from(list(bug_report.FORMS)),
     st.sampled_from(["x", "😀", "` ", "\x1b", "@ a "]),

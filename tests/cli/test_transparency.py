@@ -157,7 +157,7 @@ def test_a_crash_is_on_disk_while_the_job_still_runs(tmp_path, way):
 
 
 def test_a_disk_that_takes_nothing_does_not_harm_the_job(tmp_path):
-    job = f"{bare_python(tmp_path)} -c 'print(1); exec(input())' <<< '{NULL_READ.replace(chr(10), ';')}'"
+    job = f"{bare_python(tmp_path)} -c 'print(1, flush=True)\n{NULL_READ}'"
     done = call("bash", "-c", f"ulimit -f 0; exec {TORCHCRASH} run -- {job}", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (-signal.SIGSEGV, "1\n")
     assert "record.json: cannot write it: file too large" in done.stderr

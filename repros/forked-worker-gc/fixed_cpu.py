@@ -6,9 +6,17 @@
 
 import gc
 import os
+import resource
+import sys
 
 import torch
 import torch.distributed as dist
+
+# Threads take their stacks' size from the limit at start-up. With 64 MiB, this is a SIGSEGV.
+soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+if soft != 8 << 20:
+    resource.setrlimit(resource.RLIMIT_STACK, (8 << 20, hard))
+    os.execv(sys.executable, [sys.executable, *sys.argv])
 
 
 class Data(torch.utils.data.Dataset):

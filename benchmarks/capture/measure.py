@@ -71,17 +71,29 @@ def until(mark, *command):
     raise RuntimeError(f"{command[0]} never printed {mark!r}")
 
 
+def attached(*victim):
+    """Seconds that gdb takes to attach to a process that has just crashed, and print its stack."""
+    with subprocess.Popen(
+        victim, env=os.environ | {"WAIT": "1"}, stderr=subprocess.PIPE
+    ) as process:
+        while not process.stderr.readline().startswith(b"CRASHING"):
+            pass
+        seconds = wall("gdb", "-nx", "-batch", "-p", str(process.pid), "-ex", "bt")
+        process.kill()
+    return seconds
+
+
 def diagnosis():
-    deep = compiled(RECURSION, "deep.so", "-O1", "-shared", "-fPIC", "-fno-inline")
+    shallow = [PYTHON, HERE / "victim.py"]
+    deep = [*shallow, compiled(RECURSION, "deep.so", "-O1", "-shared", "-fPIC", "-fno-inline")]
     gdb = ["gdb", "-nx", "-batch", "-ex", "run", "-ex", "bt", "-ex", "echo DONE\\n", "--args"]
-    for name, arguments in (("shallow", []), ("130,000 frames", [deep])):
-        victim = [PYTHON, HERE / "victim.py", *arguments]
-        theirs, ours = side_by_side(
-            3,
-            lambda victim=victim: until("DONE", *gdb, *victim),
-            lambda victim=victim: until("  Record", *RUN, *victim),
-        )
-        print(f"{name}: gdb {theirs:.2f} s, us {ours:.3f} s, {theirs / ours:.0f}× faster")
+    for name, victim, theirs in (
+        ("shallow, gdb attaching", shallow, lambda: attached(*shallow)),
+        ("shallow, under gdb", shallow, lambda: until("DONE", *gdb, *shallow)),
+        ("130,000 frames, under gdb", deep, lambda: until("DONE", *gdb, *deep)),
+    ):
+        slow, ours = side_by_side(3, theirs, lambda run=victim: until("  Record", *RUN, *run))
+        print(f"{name}: gdb {slow:.2f} s, us {ours:.3f} s, {slow / ours:.1f}×")
 
 
 def snapshot():

@@ -32,7 +32,7 @@ def take(node: Node, fatal: Delivery | None = None, earlier: Delivery | None = N
     states = {tid: state for tid in tids if (state := _registers(tid))}
     reader = next(iter(states), node.pid)  # a thread that has ended has no memory
     node.resources = resources.of(reader)
-    regions = procfs.regions(reader)
+    regions = procfs.regions(reader, only_code=fatal is None)
     native: dict[int, Stack[NativeFrame]] = {}
     try:
         with contextlib.closing(Memory(reader)) as memory:

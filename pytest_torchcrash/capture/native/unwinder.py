@@ -24,16 +24,30 @@ class Walk(NamedTuple):
     complete: bool
 
 
+class _Plain(NamedTuple):
+    """The commonest kind of row: the CFA is a register plus an offset, with saves beside it."""
+
+    register: int
+    offset: int
+    return_offset: int
+    saves: tuple[tuple[int, int], ...]
+
+
 def unwind(registers: Registers, modules: Modules, memory: Memory) -> Walk:
     values: Sequence[int] = registers.values
     addresses: list[int] = []
+    plain: dict[int, _Plain] = {}
     interrupted = True  # the innermost frame, or one that a signal interrupted: no call to look at
     try:
         while len(addresses) < MAX_DEPTH:
+            if not interrupted:
+                values = _hurry(values, plain, addresses, memory)
             address = values[PROGRAM_COUNTER] - (not interrupted)
             addresses.append(address)
             if row := modules.row(address):
                 caller = _step(row, values, memory)
+                if address not in plain and (saves := _plain(row)):
+                    plain[address] = saves
                 if caller is None or (not caller[PROGRAM_COUNTER] and not row.signal_frame):
                     return Walk(addresses, True)
             else:
@@ -48,6 +62,43 @@ def unwind(registers: Registers, modules: Modules, memory: Memory) -> Walk:
     except (OSError, FormatError, IndexError):
         pass  # a corrupt stack: what was read so far still helps
     return Walk(addresses, False)
+
+
+def _plain(row: Row) -> _Plain | None:
+    rules = {register: rule for register, rule in row.rules.items() if register <= PROGRAM_COUNTER}
+    if (
+        row.cfa.expression
+        or row.signal_frame
+        or any(r[0] is not Kind.OFFSET for r in rules.values())
+    ):
+        return None
+    saves = {register: rule[1] for register, rule in rules.items()}
+    if PROGRAM_COUNTER not in saves or STACK_POINTER in saves:
+        return None
+    return _Plain(
+        row.cfa.register, row.cfa.offset, saves.pop(PROGRAM_COUNTER), tuple(saves.items())
+    )
+
+
+def _hurry(
+    start: Sequence[int], plain: dict[int, _Plain], addresses: list[int], memory: Memory
+) -> list[int]:
+    """Pass the frames of a recursion, whose rows are known. Anything odd is left to the caller."""
+    values, word = list(start), memory.word
+    pointer, address = values[STACK_POINTER], values[PROGRAM_COUNTER] - 1
+    for _ in range(MAX_DEPTH - len(addresses) - 1):
+        if not (known := plain.get(address)):
+            break
+        register, offset, return_offset, saves = known
+        cfa = (pointer if register == STACK_POINTER else values[register]) + offset
+        if cfa <= pointer or not (returns_to := word(cfa + return_offset)):
+            break
+        addresses.append(address)
+        for saved, at in saves:
+            values[saved] = word(cfa + at)
+        pointer, address = cfa, returns_to - 1
+    values[STACK_POINTER], values[PROGRAM_COUNTER] = pointer, address + 1
+    return values
 
 
 def _step(row: Row, values: Sequence[int], memory: Memory) -> list[int] | None:

@@ -75,10 +75,14 @@ def _strength(candidate: Candidate) -> tuple[int, int]:
 
 
 def _evidence(rule: Rule, facts: Facts) -> tuple[str, ...]:
-    results = list(_test(rule, facts))
-    if not all(results) or any(_test(rule.unless, facts)):
+    results = []
+    for result in _test(rule, facts):
+        if not result:
+            return ()  # before the later patterns are even compiled
+        results.append(result)
+    if any(_test(rule.unless, facts)):
         return ()
-    return tuple(dict.fromkeys(filter(None, results)))
+    return tuple(dict.fromkeys(results))
 
 
 def _test(conditions: Conditions, facts: Facts) -> Iterator[str | None]:

@@ -130,13 +130,19 @@ def memory():
 
 
 def pytest():
+    """In two environments that differ only in us. Both have our dependencies."""
     Path("test_one.py").write_text("def test_one(): pass")
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the others' noise would drown it
-    plain = [PYTHON, "-m", "pytest", "test_one.py"]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    uv = [PYTHON, "-m", "uv", "--quiet"]
+    for name in ("without", "with"):
+        wall(*uv, "venv", f"--python={PYTHON}", name)
+        wall(*uv, "pip", "install", f"--python={name}", HERE.parent.parent)
+    wall(*uv, "pip", "uninstall", "--python=without", "pytest-torchcrash")
     without, loaded = side_by_side(
-        61, lambda: wall(*plain), lambda: wall(*plain, "-p", "pytest_torchcrash.plugin")
+        41,
+        lambda: wall("without/bin/pytest", "test_one.py"),
+        lambda: wall("with/bin/pytest", "test_one.py"),
     )
-    del os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"]
     print(f"pytest: {without * 1e3:.1f} ms without us, {(loaded - without) * 1e3:+.1f} ms with")
 
 

@@ -1,5 +1,5 @@
 # /// script
-# dependencies = ["torch>=2.1", "setuptools"]
+# dependencies = ["torch>=2.10", "setuptools"]
 # [tool.torchcrash]
 # needs = ["compiler"]
 # [[tool.torchcrash.expect]]

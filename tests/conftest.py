@@ -3,10 +3,15 @@ import signal
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+# pytest loads this file for `--torchcrash` too, which needs only the extra `suite`.
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+    )
+    settings.load_profile("seeded")
 
 # In the background or under nohup these are ignored, and the programs that we signal would inherit
 # that. A handler is not inherited.

@@ -1,8 +1,10 @@
+import sys
+
 import pytest
 
 from pytest_torchcrash.catalog import modes
 
-from support import ROOT, run_pytest, script, write
+from support import ROOT, call, run_pytest, script, write
 
 BUNDLED = [
     f"repros/{path.relative_to(modes.bundled_folder())}"
@@ -38,6 +40,15 @@ def test_keywords_and_the_marker_select_scripts(project):
 
 def test_our_own_checkout_has_each_script_once():
     assert sorted(collected(ROOT, "--torchcrash", "-p", "no:cacheprovider")) == sorted(BUNDLED)
+
+
+def test_our_own_checkouts_suite_needs_none_of_the_tests_packages():
+    without = "import sys, pytest; sys.modules['hypothesis'] = None; sys.exit(pytest.main())"
+    plugins = ("-p", "pytest_torchcrash.plugin", "-p", "no:cacheprovider")
+    arguments = (*plugins, "--torchcrash", "--collect-only", "-q")
+    variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    done = call(sys.executable, "-c", without, *arguments, cwd=ROOT, variables=variables)
+    assert done.stdout.splitlines()[-1].startswith(f"{len(BUNDLED)} tests collected")
 
 
 def test_switched_off_it_collects_nothing_and_loads_nothing(project):

@@ -31,6 +31,7 @@ class Watch:
         self._charged = 0.0  # the fair clock
         self._quiet = 0.0  # on that clock, since the last progress
         self._work = 0.0  # seconds of CPU since then
+        self._is_awake = False
         self._undisturbed: set[int] = set()  # threads that have not woken since then
 
     @property
@@ -43,7 +44,8 @@ class Watch:
         limits, now = self._limits, self._tree.now()
         if (limits.fair or limits.idle) and now - self._sampled >= SAMPLE_SECONDS:
             self._sample(now, written)
-            if limits.idle and self._quiet >= limits.idle and not self._is_only_asleep():
+            is_quiet = limits.idle and self._quiet >= limits.idle and not self._is_awake
+            if is_quiet and not self._is_only_asleep():
                 return "idle"
         if self._stall and self._stall.holds(written):
             return "stall"
@@ -65,9 +67,12 @@ class Watch:
             waited = elapsed  # the kernel books a wait only when it is over
         charge = min(elapsed, max(elapsed - waited, ran))
         self._charged += charge
+        # Work that ends just after a sample leaves a sliver in the next. That is no waking up.
+        if self._quiet:
+            self._undisturbed -= {tid for tid in usage if usage[tid] != before[tid]}
         self._quiet += charge
         self._work += ran
-        self._undisturbed -= {tid for tid in usage if usage[tid] != before[tid]}
+        self._is_awake = "R" in states  # as when a long sleep has ended this very moment
         if (
             written != self._written
             or usage.keys() != self._usage.keys()

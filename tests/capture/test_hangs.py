@@ -2,6 +2,9 @@ import os
 import subprocess
 import sys
 
+from pytest_torchcrash.capture import procfs, watch
+from pytest_torchcrash.capture.job import Limits
+from pytest_torchcrash.capture.tree import Tree
 from pytest_torchcrash.diagnosis import diagnose
 
 from support import capture, is_alive, names
@@ -47,6 +50,19 @@ def test_silent_work_and_a_sleep_that_will_end_are_no_hang(tmp_path):
         time.sleep(1.5)
     """
     assert diagnose(capture(tmp_path, source, idle=0.5)).outcome == "pass"
+
+
+def test_a_sliver_of_work_just_before_a_long_sleep_is_no_hang(monkeypatch):
+    tree = Tree(1, ("job",))
+    monkeypatch.setattr(procfs, "state", lambda tid: "S")
+    monkeypatch.setattr(watch, "_sleep_left", lambda tid: 9.0)
+    watcher = watch.Watch(Limits(idle=0.5), tree, lambda node: None)
+    verdicts = []
+    for sample, seconds in enumerate([0.25, 0.5, *[0.501] * 6], start=1):
+        monkeypatch.setattr(tree, "now", lambda sample=sample: sample * watch.SAMPLE_SECONDS)
+        monkeypatch.setattr(procfs, "usage", lambda tid, ran=seconds: procfs.Usage(ran, 0))
+        verdicts.append(watcher.verdict(written=0))
+    assert verdicts == [None] * 8
 
 
 def test_time_spent_waiting_for_a_cpu_does_not_count(tmp_path):

@@ -1,4 +1,4 @@
-"""CI's check that each repro is taken for its own mode, on output folders made by hand."""
+"""CI's check that each repro is taken for its own mode, on made-up output folders."""
 
 import runpy
 

@@ -1,4 +1,4 @@
-"""Which of the failures that a log tells of came first. The logs were written by hand."""
+"""Which of the failures that a log tells of came first. The logs are model-written."""
 
 # ruff: noqa: E501
 

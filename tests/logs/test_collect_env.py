@@ -6,7 +6,7 @@ from logs.pastes import sample
 
 from pytest_torchcrash.logs import collect_env
 
-# Written by hand: it needs conda and two GPUs.
+# Model-written: it needs conda and two GPUs.
 WITH_GPUS = """
 PyTorch version: 2.4.0
 CUDA used to build PyTorch: 12.1

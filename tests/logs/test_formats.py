@@ -1,4 +1,4 @@
-"""Each tool's format. These samples were written by hand: most of their tools cannot run here."""
+"""Each tool's format. These samples are model-written: most of their tools cannot run here."""
 
 # ruff: noqa: E501
 

@@ -58,6 +58,10 @@ class Node:
     notes: list[str] = field(default_factory=list)
 
     @property
+    def faulted(self) -> bool:
+        return self.death is not None and self.death.name in FAULTS
+
+    @property
     def cleans_up(self) -> bool:
         """Whether this process removes what the others leave in /dev/shm."""
         return any(helper in " ".join(self.command) for helper in _HELPERS)
@@ -184,9 +188,9 @@ class Tree:
             node.exit_code = os.WEXITSTATUS(status)
         if node.role not in ("worker", "child"):
             return
-        if not node.threads and not (node.death and node.death.name in FAULTS):
+        if not node.threads and not node.faulted:
             self._retire(node, self._uneventful, MAX_UNEVENTFUL)
-        elif self._room_for_first and node.death and node.death.name in FAULTS:
+        elif self._room_for_first and node.faulted:
             self._room_for_first -= 1
         else:
             self._retire(node, self._eventful, MAX_EVENTFUL)

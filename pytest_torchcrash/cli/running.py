@@ -16,7 +16,7 @@ from pytest_torchcrash.cli import ending
 from pytest_torchcrash.cli.speech import say
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.record import store
-from pytest_torchcrash.record.model import FAULTS, Record
+from pytest_torchcrash.record.model import Record
 
 
 class Saved(NamedTuple):
@@ -69,7 +69,7 @@ def _warm_up() -> None:
 
 
 def _plainly_passed(record: Record) -> bool:
-    faulted = any(each.death and each.death.name in FAULTS for each in record.processes)
+    faulted = any(each.faulted for each in record.processes)
     return record.processes[0].exit_code == 0 and not record.stop and not faulted
 
 

@@ -7,7 +7,7 @@ from pytest_torchcrash.diagnosis import failure as failures
 from pytest_torchcrash.diagnosis import hangs
 from pytest_torchcrash.diagnosis.failure import Failure
 from pytest_torchcrash.logs import tracebacks
-from pytest_torchcrash.record.model import FAULTS, Process, Record
+from pytest_torchcrash.record.model import Process, Record
 
 Fate = Literal["ended", "died", "lost peer", "exited", "raised", "hung", "waited"]
 
@@ -31,9 +31,8 @@ def after(first: Failure, record: Record) -> tuple[Collateral, ...]:
     hung = hangs.culprit(record) if record.stop else None
     found = []
     for process in sorted(record.processes, key=failures.moment):
-        faulted = process.death is not None and process.death.name in FAULTS
         if process is first.process or (
-            process.role == "child" and not faulted and process is not hung
+            process.role == "child" and not process.faulted and process is not hung
         ):
             continue
         if record.stop and process.left_running:
@@ -43,7 +42,7 @@ def after(first: Failure, record: Record) -> tuple[Collateral, ...]:
             continue
         elif process.role == "worker" and failures.moment(process) < failures.moment(first.process):
             continue  # an earlier epoch's
-        elif not faulted and (sender := failures.dismisser_of(process, record)):
+        elif not process.faulted and (sender := failures.dismisser_of(process, record)):
             found.append(Collateral(process, "ended", sender))
         elif process.death and process.death.oom_kill is False and process.rank is not None:
             found.append(Collateral(process, "ended"))  # SIGKILL has no sender, but this is who

@@ -8,7 +8,7 @@ from typing import Literal
 from pytest_torchcrash.diagnosis import hangs
 from pytest_torchcrash.logs import tracebacks
 from pytest_torchcrash.record.exceptions import Traceback, tells_of_lost_peer
-from pytest_torchcrash.record.model import FAULTS, Outcome, Process, Record, Role, Thread
+from pytest_torchcrash.record.model import Outcome, Process, Record, Role, Thread
 from pytest_torchcrash.record.stack import NativeFrame, PythonFrame, Stack
 
 Kind = Literal["fault", "killed", "error", "hang"]
@@ -83,7 +83,7 @@ def has_lost_peer(error: Traceback | None) -> bool:
 
 def first(record: Record) -> tuple[Outcome, Failure | None]:
     printed = tracebacks.parse(record.output)
-    faults = [Failure("fault", each) for each in record.processes if _faulted(each)]
+    faults = [Failure("fault", each) for each in record.processes if each.faulted]
     if not faults and not _has_failed(record):
         return "unknown" if record.unfinished else "pass", None
     others = [
@@ -116,10 +116,6 @@ def error_of(process: Process, printed: Sequence[Traceback]) -> Traceback | None
     return next(unclaimed, None)
 
 
-def _faulted(process: Process) -> bool:
-    return process.death is not None and process.death.name in FAULTS
-
-
 def _has_failed(record: Record) -> bool:
     if record.stop or not record.processes:
         return record.stop is not None
@@ -145,7 +141,7 @@ def _other_failure(
     process: Process, record: Record, printed: Sequence[Traceback]
 ) -> Failure | None:
     death, is_root = process.death, process is record.processes[0]
-    if _faulted(process) or _was_told_to_end(process, record):
+    if process.faulted or _was_told_to_end(process, record):
         return None
     if death and death.name not in _NO_FAILURE:
         counts = is_root or process.role != "child" or _was_missed(process, record)

@@ -133,6 +133,10 @@ class Process(_Data, frozen=True):
     message: str | None = None
     dismissed: bool = False
 
+    @property
+    def faulted(self) -> bool:
+        return self.death is not None and self.death.name in FAULTS
+
 
 class Stop(_Data, frozen=True):
     """Why and when the supervisor ended the tree.

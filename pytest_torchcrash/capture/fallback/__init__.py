@@ -11,7 +11,7 @@ from pytest_torchcrash.capture.cgroups import OomCounter
 from pytest_torchcrash.capture.fallback import dumps
 from pytest_torchcrash.capture.fallback.journal import Entry, Journal
 from pytest_torchcrash.capture.tree import Node, Tree
-from pytest_torchcrash.record.model import FAULTS, Signal
+from pytest_torchcrash.record.model import Signal
 
 _ANSWER_SECONDS, _SETTLE_SECONDS = 1.0, 0.01
 _STATUS_SECONDS = 60.0  # how long a parent may take to ask how its child ended
@@ -102,8 +102,7 @@ class Fallback:
         self._senders = {
             key: each for key, each in self._senders.items() if key[0] != pid or status is None
         }
-        faulted = node.death is not None and node.death.name in FAULTS
-        if self._recording and (faulted or (status and node.role != "child")):
+        if self._recording and (node.faulted or (status and node.role != "child")):
             node.resources = node.resources or resources.of(pid)
             self._tree.news += 1
 
@@ -158,8 +157,7 @@ class Fallback:
 
     def conclude(self, output: Callable[[], str]) -> None:
         """A program that switches faulthandler on itself has its dumps in its output."""
-        dead = [node for node in self._tree.nodes if node.death and not node.threads]
-        bare = [node for node in dead if node.death and node.death.name in FAULTS]
+        bare = [node for node in self._tree.nodes if node.faulted and not node.threads]
         clues = [clue for clue in dumps.read(output()) if clue.death] if bare else []
         if len(bare) == len(clues) == 1:  # of more, there is no telling which is whose
             threads = [each for each in (*clues[0].others[:1], clues[0].thread) if each]

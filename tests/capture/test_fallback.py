@@ -7,7 +7,6 @@ import platform
 import struct
 import sys
 import tempfile
-import venv
 from pathlib import Path
 
 import pytest
@@ -17,6 +16,7 @@ from pytest_torchcrash.diagnosis import diagnose
 from support import (
     NULL_READ,
     TORCHCRASH,
+    bare_python,
     call,
     capture,
     is_alive,
@@ -49,8 +49,7 @@ SECCOMP_ACTIONS = {"errno": 0x00050000 | errno.EPERM, "kill": 0x80000000}
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
-    venv.create(folder := tmp_path_factory.mktemp("bare"))
-    return folder / "bin/python"
+    return bare_python(tmp_path_factory.mktemp("target"))
 
 
 def deny_ptrace(action):

@@ -1,7 +1,6 @@
 import contextlib
 import os
 import shutil
-import venv
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from pytest_torchcrash.capture import cgroups
 from pytest_torchcrash.record.model import Gpu
 
-from support import TORCHCRASH, call, only_record, torchcrash, wait_until, write
+from support import TORCHCRASH, bare_python, call, only_record, torchcrash, wait_until, write
 
 LIMIT = 192 << 20
 
@@ -39,8 +38,7 @@ def run(folder, *arguments, **options):
 def test_an_oom_kill_is_told_by_the_cgroups_counter(tmp_path, small_cgroup, way):
     hog = write(tmp_path / "hog.py", f"kept = b'x' * {4 * LIMIT}")
     inside = ("sh", "-c", f'echo $$ >{small_cgroup}/cgroup.procs; exec "$@"', "sh", TORCHCRASH)
-    venv.create(tmp_path / "bare")  # with a torch, gathering collect_env would not fit the limit
-    command = ("run", *way, "--", tmp_path / "bare/bin/python", hog)
+    command = ("run", *way, "--", bare_python(tmp_path), hog)
     said = " ".join(call(*inside, *command, cwd=tmp_path).stderr.split())
     record = only_record(tmp_path)
     victim = next(process for process in record.processes if process.death)

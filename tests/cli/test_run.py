@@ -1,13 +1,13 @@
 import os
 import signal
 import sys
-import venv
 from importlib.metadata import version
 
 import pytest
 
 from support import (
     NULL_READ,
+    bare_python,
     is_alive,
     needs_compiler,
     only_record,
@@ -19,10 +19,7 @@ from support import (
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
-    """An interpreter with nothing installed, neither us nor torch."""
-    folder = tmp_path_factory.mktemp("bare")
-    venv.create(folder)
-    return folder / "bin/python"
+    return bare_python(tmp_path_factory.mktemp("target"))
 
 
 def test_a_healthy_command_keeps_its_streams_and_hears_nothing_from_us(tmp_path):

@@ -1,12 +1,11 @@
 import json
-import venv
 
 import pytest
 
 from pytest_torchcrash.catalog import modes
 from pytest_torchcrash.record import store
 
-from support import is_alive, needs_compiler, results, run_pytest, script, write
+from support import bare_python, is_alive, needs_compiler, results, run_pytest, script, write
 
 
 @pytest.fixture
@@ -24,7 +23,7 @@ def refusal(project, *arguments):
 
 
 def test_a_target_without_torch_stops_the_run_with_one_error(project):
-    venv.create(project / "bare")
+    bare_python(project)
     error = refusal(project, "--torchcrash-python=bare", "-n2")
     assert error.count("bare/bin/python cannot import torch (ModuleNotFoundError") == 1
 

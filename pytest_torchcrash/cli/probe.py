@@ -16,7 +16,6 @@ from pytest_torchcrash.cli.speech import say
 from pytest_torchcrash.errors import TorchcrashError, reason
 from pytest_torchcrash.record.model import Environment
 from pytest_torchcrash.report import phrases, probes, progress, text
-from pytest_torchcrash.study import enrich
 from pytest_torchcrash.study.probe import result
 
 if TYPE_CHECKING:
@@ -95,7 +94,8 @@ def probe(
     if as_json:
         say(f"torchcrash: the record is in {folder}")
     if python := session.interpreter:
-        _add_versions(python, variables, folder)
+        with contextlib.suppress(KeyboardInterrupt):
+            running.add_versions(python, job, {folder: True})
 
 
 @contextlib.contextmanager
@@ -113,15 +113,3 @@ def _render(session: "Session", folder: Path) -> str:
     headline = f"{diagnosis.outcome.upper()}  {text.one_line(phrases.headline(diagnosis))}{mode}"
     record = text.labelled("Record", str(folder), wrap=False)
     return "\n".join([headline, "", *probes.render(session.probing), *record])
-
-
-def _add_versions(python: str, variables: dict[str, str], folder: Path) -> None:
-    """What a bug report asks for. It comes last, because it is slow."""
-    try:
-        with progress.status("Adding versions and collect_env to the record. Ctrl-C skips it."):
-            enrich.add_target(python, variables, [folder], import_torch=True)
-            enrich.add_collect_env(python, [folder])
-    except KeyboardInterrupt:
-        pass
-    except TorchcrashError as error:
-        say(f"torchcrash: {error}")

@@ -90,22 +90,28 @@ def _explain(saved: Saved) -> bool:
 
 
 def enrich(shown: Saved, failed: dict[Path, bool], job: Job) -> None:
-    """Ask the interpreter once. `failed` says of each record's folder whether its run did."""
-    from pytest_torchcrash.report import progress
-    from pytest_torchcrash.study import enrich as add
-
+    """`failed` says of each record's folder whether its run did."""
     python, record = shown.run.interpreter, shown.run.record
     if not shown.folder:
         return
     if (with_gpus := shown.run.with_gpus(record)) != record:
         _save(with_gpus, shown.folder)
-    try:
-        target = python and add.add_target(python, job.variables, failed, import_torch=False)
+    if python:
         # A job that was told to end has no time to spare, and neither has whoever told it.
-        if python and target and target.torch and failed[shown.folder] and not shown.run.request:
+        add_versions(python, job, dict.fromkeys(failed, False) if shown.run.request else failed)
+
+
+def add_versions(python: str, job: Job, to_report: dict[Path, bool]) -> None:
+    """Each record gets the versions, and those `to_report` also what takes an import of torch."""
+    from pytest_torchcrash.report import progress
+    from pytest_torchcrash.study import enrich as add
+
+    try:
+        current = add.add_target(python, job.variables, to_report, import_torch=False)
+        if any(to_report[folder] for folder in current):
             with progress.status("Adding versions and collect_env to the record. Ctrl-C skips it."):
-                add.add_target(python, job.variables, failed, import_torch=True)
-                add.add_collect_env(python, filter(failed.get, failed))
+                add.add_target(python, job.variables, current, import_torch=True)
+                add.Collector(python).add_to(filter(to_report.get, current))
     except TorchcrashError as error:
         say(f"torchcrash: {error}")
 

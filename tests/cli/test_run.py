@@ -46,6 +46,31 @@ def test_a_failure_in_torchs_environment_gets_versions_and_collect_env(tmp_path)
     assert environment.collect_env.startswith("PyTorch version: ")
 
 
+UPGRADED_UNDER_IT = """
+    import ctypes, glob, json, subprocess, sys, time
+    def saved():
+        return (json.load(open(path)) for path in glob.glob("*/*/record.json"))
+    while not any(record["environment"].get("target") for record in saved()):
+        time.sleep(0.05)
+    subprocess.run(sys.argv[1:], check=True)
+    ctypes.string_at(0)
+"""
+
+
+@pytest.mark.parametrize(("upgrader", "kept"), [("./colleague", "2.0.1"), ("./pip", "2.1.2")])
+def test_the_versions_are_those_that_the_job_ran_with(tmp_path, upgrader, kept):
+    (tmp_path / "site/torch-2.0.1.dist-info").mkdir(parents=True)
+    write(tmp_path / upgrader, "#!/bin/sh\nmv site/torch-2.0.1* site/torch-2.1.2.dist-info\n")
+    (tmp_path / upgrader).chmod(0o700)
+    command = [bare_python(tmp_path), write(tmp_path / "train.py", UPGRADED_UNDER_IT)]
+    write(tmp_path / "upgrade", f"{upgrader} install")
+    variables = {"PYTHONPATH": str(tmp_path / "site")}
+    torchcrash("run", "--", *command, "sh", "upgrade", cwd=tmp_path, variables=variables)
+    record = only_record(tmp_path / "torchcrash-results")
+    assert record.environment.target.packages == {"torch": kept}
+    assert any("(torch 2.0.1 to 2.1.2)" in note for note in record.notes) == (kept == "2.0.1")
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "said"),
     [

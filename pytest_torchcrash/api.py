@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pytest_torchcrash import diagnosis as internal
 from pytest_torchcrash import files
-from pytest_torchcrash.capture import isolated
+from pytest_torchcrash.capture import isolated, statuses
 from pytest_torchcrash.capture.job import Job, Limits
 from pytest_torchcrash.catalog import tables
 from pytest_torchcrash.catalog.expectations import Expectation
@@ -22,7 +22,6 @@ from pytest_torchcrash.report import suite, terminal
 from pytest_torchcrash.study import leases, verdict
 
 Word = str | os.PathLike[str]
-_HANG = 124
 
 
 @dataclass(frozen=True)
@@ -155,13 +154,4 @@ def _result(record: Record, folder: Path) -> Result:
         python=tuple(map(frames.python_text, failure.python.frames if failure else ())),
         _text=terminal.render(whole, folder),
     )
-    return Result(_returncode(record), record.output, diagnosis, folder, whole)
-
-
-def _returncode(record: Record) -> int:
-    from pytest_torchcrash.capture.ptrace import signal_number  # imports only on POSIX
-
-    root = record.processes[0]
-    if record.stop:
-        return _HANG
-    return -signal_number(root.death.name) if root.death else root.exit_code or 0
+    return Result(statuses.returncode(record), record.output, diagnosis, folder, whole)

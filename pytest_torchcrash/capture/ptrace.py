@@ -97,17 +97,6 @@ class Siginfo(NamedTuple):
     sender: int | None
 
 
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"SIGRTMIN{number - signal.SIGRTMIN:+d}"
-
-
-def signal_number(name: str) -> int:
-    return next(number for number in range(1, signal.NSIG) if signal_name(number) == name)
-
-
 def _call(request: _Request, tid: int, address: int = 0, data: int = 0) -> bool:
     """False if the thread is gone or no longer stopped: SIGKILL can do that at any moment."""
     if _libc.ptrace(request, tid, address, data) == 0:

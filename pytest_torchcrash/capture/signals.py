@@ -8,6 +8,7 @@ from typing import NamedTuple
 ENDING = frozenset({signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM})
 REQUESTS = ENDING | {signal.SIGUSR1, signal.SIGUSR2}
 STOPS = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
+STOPPING = STOPS | {signal.SIGSTOP}
 _REAL_TIME = range(signal.SIGRTMIN, signal.SIGRTMAX + 1) if hasattr(signal, "SIGRTMIN") else ()
 FORWARDED: frozenset[int] = frozenset(
     {*REQUESTS, *STOPS, *_REAL_TIME, signal.SIGCONT, signal.SIGALRM, signal.SIGXCPU, signal.SIGABRT}

@@ -5,8 +5,9 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pytest_torchcrash.capture import procfs, ptrace
+from pytest_torchcrash.capture import procfs
 from pytest_torchcrash.capture.native.x86_64 import Registers
+from pytest_torchcrash.capture.statuses import signal_name
 from pytest_torchcrash.files import encodable
 from pytest_torchcrash.record.model import FAULTS, Process, Resources, Role, Signal, Thread
 
@@ -182,7 +183,7 @@ class Tree:
         # Freeing a large process takes long enough for its peers to fail before it is reported.
         node.ended = node.last_exit or self.now()
         if status is not None and os.WIFSIGNALED(status):
-            name = ptrace.signal_name(os.WTERMSIG(status))
+            name = signal_name(os.WTERMSIG(status))
             node.death = node.death or Signal(name, node.ended)
         elif status is not None and not node.death:
             node.exit_code = os.WEXITSTATUS(status)

@@ -120,10 +120,15 @@ def bundled_folder() -> Path:
     return package / "repros" if (package / "repros").is_dir() else package.parent / "repros"
 
 
-def scripts_under(folder: Path) -> list[Path]:
+def reading_order(script_id: str) -> tuple[str, bool, str]:
     """Folder by folder, each repro before the fixed twins."""
+    folder, _, name = script_id.rpartition("/")
+    return folder, name.startswith("fixed"), name
+
+
+def scripts_under(folder: Path) -> list[Path]:
     found = filter(scripts.is_script, folder.rglob("*.py"))
-    return sorted(found, key=lambda path: (path.parent, path.stem.startswith("fixed"), path.stem))
+    return sorted(found, key=lambda path: reading_order(path.as_posix()))
 
 
 def load(folder: Path) -> Mode:

@@ -7,18 +7,15 @@ import signal
 import sys
 from typing import NoReturn
 
-from pytest_torchcrash.capture import ptrace
+from pytest_torchcrash.capture import statuses
 from pytest_torchcrash.record.model import Record
-
-_HANG = 124
 
 
 def as_in(record: Record) -> NoReturn:
-    root = record.processes[0]
-    if record.stop or root.death is None:
+    if (status := statuses.returncode(record)) >= 0:
         # All is written and flushed, and tearing the interpreter down takes a tenth of a short run.
-        os._exit(_HANG if record.stop else root.exit_code or 0)
-    by_signal(ptrace.signal_number(root.death.name))
+        os._exit(status)
+    by_signal(-status)
 
 
 def by_signal(number: int) -> NoReturn:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_torchcrash.catalog.modes import Mode
+from pytest_torchcrash.catalog.modes import Mode, reading_order
 from pytest_torchcrash.diagnosis import Diagnosis, by_job, diagnose
 from pytest_torchcrash.record.model import Record, Target
 from pytest_torchcrash.report import redaction
 from pytest_torchcrash.study.probe.result import Probing
-from pytest_torchcrash.study.results import Result, Results, reading_order
+from pytest_torchcrash.study.results import Result, Results
 
 _Evidence = tuple[Record, str, str | None, Probing | None]
 _Content = tuple[list[_Evidence], list[tuple[str, Target]], list[Result]]

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
+from pytest_torchcrash.catalog.modes import reading_order
 from pytest_torchcrash.report import phrases, tally, text
-from pytest_torchcrash.study.results import Result, Results, reading_order
+from pytest_torchcrash.study.results import Result, Results
 
 _STATUS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped", "unconfirmed": "unconfirmed"}
 _MAX_REASON = 120

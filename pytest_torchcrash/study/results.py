@@ -103,12 +103,6 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def reading_order(script_id: str) -> tuple[str, bool, str]:
-    """Folder by folder, each repro before the fixed twins."""
-    folder, _, name = script_id.rpartition("/")
-    return folder, name.startswith("fixed"), name
-
-
 def gather(targets: dict[str, Target], results: Iterable[Result]) -> Results:
     ordered = sorted(results, key=lambda result: (result.id, result.target))
     # The file is for committing, and where an interpreter lies differs from machine to machine.

@@ -10,6 +10,7 @@ from pytest_torchcrash.capture import procfs, ptrace, resources, roles
 from pytest_torchcrash.capture.cgroups import OomCounter
 from pytest_torchcrash.capture.fallback import dumps
 from pytest_torchcrash.capture.fallback.journal import Entry, Journal
+from pytest_torchcrash.capture.statuses import signal_name
 from pytest_torchcrash.capture.tree import Node, Tree
 from pytest_torchcrash.record.model import Signal
 
@@ -97,7 +98,7 @@ class Fallback:
             number = os.WTERMSIG(status)
             sender = self._senders.get((pid, number))
             oom_kill = self._oom.struck(pid) if number == signal.SIGKILL and not sender else None
-            name = ptrace.signal_name(number)
+            name = signal_name(number)
             node.death = Signal(name, node.ended, sender=sender, oom_kill=oom_kill)
         self._senders = {
             key: each for key, each in self._senders.items() if key[0] != pid or status is None

@@ -160,11 +160,11 @@ def suite():
         elif "outcome" in result:
             nproc = scripts.load(path).settings.nproc
             launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={nproc}"] * bool(nproc)
-            began = time.perf_counter()
-            subprocess.run(
-                ["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", PYTHON, *launcher, path], **QUIET
-            )
-            bare += time.perf_counter() - began
+            command = ["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", PYTHON, *launcher, path]
+            with tempfile.TemporaryDirectory() as scratch:  # as in the suite: no cache is warm
+                began = time.perf_counter()
+                subprocess.run(command, env=os.environ | {"TMPDIR": scratch}, **QUIET)
+                bare += time.perf_counter() - began
     print(f"suite: {bare:.0f} s bare, {whole - hangs:.0f} s ours, {(whole - hangs) / bare:.2f}×")
 
 

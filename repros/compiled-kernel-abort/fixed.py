@@ -1,5 +1,5 @@
 # /// script
-# dependencies = ["torch>=2.10", "setuptools"]
+# dependencies = ["torch>=2.4", "setuptools"]
 # [tool.torchcrash]
 # needs = ["compiler"]
 # ///
@@ -11,7 +11,9 @@ import os
 os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", ATEN_CPU_CAPABILITY="default")
 
 import torch
+from torch._inductor import config
 
+config.cpp.vec_isa_ok = False
 torch.set_num_threads(2)  # with one thread there is no OpenMP region, and the error is raised
 PADDING = 100
 table = torch.ones(PADDING + 1, 64)
@@ -19,7 +21,7 @@ tokens = torch.zeros(4096, dtype=torch.long)
 tokens[-1] = PADDING
 
 
-@torch.compile(options={"cpp.vec_isa_ok": False})
+@torch.compile
 def embed(tokens):
     return table[tokens] * 2
 

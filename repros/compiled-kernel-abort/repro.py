@@ -1,5 +1,5 @@
 # /// script
-# dependencies = ["torch>=2.10", "setuptools"]
+# dependencies = ["torch>=2.4", "setuptools"]
 # [tool.torchcrash]
 # needs = ["compiler"]
 # [[tool.torchcrash.expect]]
@@ -16,7 +16,9 @@ import os
 os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", ATEN_CPU_CAPABILITY="default")
 
 import torch
+from torch._inductor import config
 
+config.cpp.vec_isa_ok = False
 torch.set_num_threads(2)  # with one thread there is no OpenMP region, and the error is raised
 PADDING = 100
 table = torch.ones(100, 64)  # no row for PADDING
@@ -24,7 +26,7 @@ tokens = torch.zeros(4096, dtype=torch.long)
 tokens[-1] = PADDING
 
 
-@torch.compile(options={"cpp.vec_isa_ok": False})
+@torch.compile
 def embed(tokens):
     return table[tokens] * 2
 

@@ -27,7 +27,7 @@ def explain(path: Path, as_json: bool) -> None:
     else:
         with progress.status(f"Reading {path}") as update:
             found = inputs.load(path, update)
-    jobs = by_job([diagnose(record) for record, _ in found])
+    jobs = by_job([diagnose(each.record) for each in found])
     diagnoses = [(diagnosis, found[position].file) for position, diagnosis in jobs.items()]
     shown = [pair for pair in diagnoses if pair[0].outcome != "pass"] or diagnoses[-1:]
     if as_json:

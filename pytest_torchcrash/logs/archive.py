@@ -3,6 +3,7 @@
 import io
 import zipfile
 import zlib
+from collections.abc import Collection
 from typing import BinaryIO
 
 from pytest_torchcrash import files
@@ -21,8 +22,13 @@ _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, OverflowError)
 
 
-def records(head: bytes, stream: BinaryIO, name: str) -> list[Record]:
-    """Those of the zip that begins with `head` and goes on in `stream`."""
+def records(
+    head: bytes, stream: BinaryIO, name: str, beside: Collection[str] = ()
+) -> list[tuple[Record, dict[str, str]]]:
+    """Those of the zip that begins with `head` and goes on in `stream`.
+
+    Each comes with the text of those files in its folder that are named in `beside`.
+    """
     data = head + stream.read(LIMIT_MIB << 20)
     if len(data) > LIMIT_MIB << 20:
         raise TorchcrashError(f"{name}: larger than the limit of {LIMIT_MIB} MiB for a zip.")
@@ -30,31 +36,47 @@ def records(head: bytes, stream: BinaryIO, name: str) -> list[Record]:
         raise TorchcrashError(f"{name}: the zip has more than {MAX_MEMBERS:,} members.")
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            return [_record(archive, member, name) for member in _members(archive, name)]
+            found = []
+            for folder in _folders(archive, name, beside):
+                texts = {key: _text(archive, member, name) for key, member in folder.items()}
+                origin = _origin(name, folder[store.RECORD_FILE])
+                found.append((store.parse(texts.pop(store.RECORD_FILE), origin), texts))
+            return found
     except _DAMAGE as error:
         raise TorchcrashError(f"{name}: the zip is damaged or cut short ({error}).") from None
 
 
-def _members(archive: zipfile.ZipFile, name: str) -> list[zipfile.ZipInfo]:
-    members = [
-        member
-        for member in archive.infolist()
-        if member.filename.replace("\\", "/").rpartition("/")[2] == store.RECORD_FILE
-    ]
-    if not members:
+def _folders(
+    archive: zipfile.ZipFile, name: str, beside: Collection[str]
+) -> list[dict[str, zipfile.ZipInfo]]:
+    """For each folder with a record, the members to read, by their file names."""
+    every: dict[str, dict[str, zipfile.ZipInfo]] = {}
+    for member in archive.infolist():
+        folder, _, file = member.filename.replace("\\", "/").rpartition("/")
+        if file == store.RECORD_FILE or file in beside:
+            every.setdefault(folder, {})[file] = member
+    folders = [each for each in every.values() if store.RECORD_FILE in each]
+    if not folders:
         raise TorchcrashError(
             f"{name}: the zip holds no {store.RECORD_FILE}. For a log, give the log itself."
         )
-    if sum(member.file_size for member in members) > store.LIMIT_MIB << 20:
+    if (
+        sum(member.file_size for each in folders for member in each.values())
+        > store.LIMIT_MIB << 20
+    ):
         raise TorchcrashError(
             f"{name}: its records unpack to more than the limit of {store.LIMIT_MIB} MiB."
         )
-    return members
+    return folders
 
 
-def _record(archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str) -> Record:
-    origin = f"{name}: {member.filename[-200:]}"
+def _origin(name: str, member: zipfile.ZipInfo) -> str:
+    return f"{name}: {member.filename[-200:]}"
+
+
+def _text(archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str) -> str:
+    origin = _origin(name, member)
     if member.flag_bits & _ENCRYPTED or member.compress_type not in _METHODS:
         raise TorchcrashError(f"{origin}: it is encrypted, or not compressed with deflate.")
     with archive.open(member) as file:
-        return store.parse(files.decode(file.read(member.file_size)), origin)
+        return files.decode(file.read(member.file_size))

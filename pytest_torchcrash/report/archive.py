@@ -4,7 +4,6 @@ import io
 import re
 import zipfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -16,6 +15,7 @@ from pytest_torchcrash.record.store import LIMIT_MIB, OUTPUT_FILE, RECORD_FILE
 from pytest_torchcrash.report import text, wording
 from pytest_torchcrash.report.markdown import bug_report, markup
 from pytest_torchcrash.report.subject import Run, Subject
+from pytest_torchcrash.study.inputs import Input
 from pytest_torchcrash.study.probe import result as probed
 
 LIMIT = 25_000_000  # GitHub's, for an attachment
@@ -32,11 +32,13 @@ class Archive(NamedTuple):
     cut: tuple[str, ...]
 
 
-def whole_output(record_file: Path | None, runs: int) -> str | None:
+def whole_output(given: Input, runs: int) -> str | None:
     """The log beside a record, or its share of the budget, if it is one of `runs`."""
-    if record_file is None or record_file.name != RECORD_FILE:
+    if OUTPUT_FILE in given.packed:
+        return _ends(given.packed[OUTPUT_FILE], OUTPUT_BUDGET // runs)
+    if given.file is None or given.file.name != RECORD_FILE:
         return None
-    log = record_file.with_name(OUTPUT_FILE)
+    log = given.file.with_name(OUTPUT_FILE)
     # In a stranger's folder, a link could lead to any file of ours.
     if log.is_symlink() or not log.is_file():
         return None

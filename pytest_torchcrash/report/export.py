@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pytest_torchcrash import files
 from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.record.store import OUTPUT_FILE
 from pytest_torchcrash.report import archive, page, progress, subject, text, wording
 from pytest_torchcrash.report.markdown import bug_report
 from pytest_torchcrash.report.subject import Source, Subject
@@ -53,15 +54,21 @@ def _check(path: Path, out: Path, suffix: str) -> None:
 def _read(path: Path, with_output: bool, redact: bool, tell: Callable[[str], None]) -> Subject:
     if path.name == results.RESULTS_FILE and os.path.isfile(path):
         path = path.parent
-    loaded = inputs.load(path, tell)
+    loaded = inputs.load(path, tell, [probed.PROBE_FILE, *[OUTPUT_FILE] * with_output])
     is_folder = os.path.isdir(path) and str(path) != "-"
     is_suite = is_folder and os.path.isfile(results.locate(path))
     sources = []
-    for record, file in loaded:
+    for each in loaded:
+        record, file, packed = each
         folder = file.parent.relative_to(path).as_posix() if file and is_folder else "."
-        output = archive.whole_output(file, len(loaded)) if with_output else None
+        output = archive.whole_output(each, len(loaded)) if with_output else None
         name = "" if folder == "." else files.encodable(folder)
-        sources.append(Source(record, name, output, probing=probed.beside(file)))
+        probing: probed.Probing | None
+        if probed.PROBE_FILE in packed:
+            probing = probed.parse(packed[probed.PROBE_FILE], f"{path}: {probed.PROBE_FILE}")
+        else:
+            probing = probed.beside(file)
+        sources.append(Source(record, name, output, probing=probing))
     tell(f"{'Redacting' if redact else 'Diagnosing'} {len(loaded)} run{'s' * (len(loaded) > 1)}")
     return subject.prepare(sources, results.load(path) if is_suite else None, redact)
 

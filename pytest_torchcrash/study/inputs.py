@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -20,16 +20,23 @@ _VERSION = re.compile(r'"version"\s*:\s*\d+\s*[,}]')
 
 
 class Input(NamedTuple):
-    """`file` is the record's own file, where it has one. Its output may lie beside it."""
+    """`file` is the record's own file, where it has one. Its output may lie beside it.
+
+    `packed` has the text of what lay beside it in a zip, by file name.
+    """
 
     record: Record
     file: Path | None
+    packed: Mapping[str, str] = {}
 
 
-def load(path: Path, progress: Callable[[str], None] = lambda message: None) -> list[Input]:
+def load(
+    path: Path, progress: Callable[[str], None] = lambda message: None, beside: Collection[str] = ()
+) -> list[Input]:
     """The records of a record's file, a folder, a report's zip, a log, or `-` for standard input.
 
     There is at least one, the earliest first. `progress` is told how far a long read has come.
+    `beside` names the files to take from a zip with each record.
     """
     name = "standard input" if path == STDIN else str(path)
     try:
@@ -37,7 +44,7 @@ def load(path: Path, progress: Callable[[str], None] = lambda message: None) -> 
             found = [Input(store.load(file), file) for file in store.find(path)]
         else:
             with _opened(path) as stream:
-                found = _read(stream, path, name, progress)
+                found = _read(stream, path, name, progress, beside)
     except OSError as error:
         raise TorchcrashError(f"{name}: cannot read it: {reason(error)}.") from None
     return sorted(found, key=lambda each: each.record.began or "")
@@ -53,13 +60,20 @@ def _opened(path: Path) -> contextlib.AbstractContextManager[BinaryIO]:
     return path.open("rb")
 
 
-def _read(stream: BinaryIO, path: Path, name: str, progress: Callable[[str], None]) -> list[Input]:
+def _read(
+    stream: BinaryIO,
+    path: Path,
+    name: str,
+    progress: Callable[[str], None],
+    beside: Collection[str],
+) -> list[Input]:
     is_file = path != STDIN and path.is_file()
     if is_file:
         source.check_size(stream, path.stat().st_size, name)
     head = stream.read(source.PIECE)
     if head.startswith(archive.MAGIC):
-        return [Input(record, None) for record in archive.records(head, stream, name)]
+        found = archive.records(head, stream, name, beside)
+        return [Input(record, None, packed) for record, packed in found]
     text = source.Source(head, stream, name)
     if _is_record(source.decode(text.head)):
         record = store.parse(_whole(text, name), name)

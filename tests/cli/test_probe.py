@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -71,6 +72,17 @@ def test_each_report_has_the_result_redacted_and_as_text(probed):
         assert "was garbage at the fork" in shown
         assert SECRET not in shown
     assert "dict[&#39;&lt;b&gt;&#39;]" in page
+
+
+def test_a_report_made_from_a_zip_keeps_the_result_and_the_whole_log(probed, tmp_path):
+    (record,) = probed[0].glob("torchcrash-results/*/record.json")
+    shutil.copytree(record.parent, tmp_path / "run")
+    write(tmp_path / "run/output.log", "more than the record has\n")
+    for source, out in (("run", "first.zip"), ("first.zip", "second.zip")):
+        assert torchcrash("report", source, "--out", out, cwd=tmp_path).returncode == 0
+    with zipfile.ZipFile(tmp_path / "second.zip") as archive:
+        assert "was garbage at the fork" in archive.read("report.md").decode()
+        assert archive.read("output.log") == b"more than the record has\n"
 
 
 @pytest.mark.parametrize(

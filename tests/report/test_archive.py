@@ -12,6 +12,7 @@ from pytest_torchcrash.record.model import ScriptText
 from pytest_torchcrash.report import archive, subject, summary_json
 from pytest_torchcrash.report.markdown import bug_report
 from pytest_torchcrash.report.subject import Source
+from pytest_torchcrash.study.inputs import Input
 
 
 def members(about, **options):
@@ -80,9 +81,9 @@ def test_then_the_earlier_runs_go_and_a_record_is_never_cut(about, teardown):
         archive.render(runs, "pytorch", limit=10_000)
 
 
-def test_the_log_beside_a_record_is_read_unless_it_is_a_link(tmp_path):
+def test_the_log_beside_a_record_is_read_unless_it_is_a_link(tmp_path, teardown):
     (tmp_path / "output.log").write_text("whole")
     (tmp_path / "sent").mkdir()
     (tmp_path / "sent/output.log").symlink_to(tmp_path / "output.log")
-    assert archive.whole_output(tmp_path / "record.json", 1) == "whole"
-    assert archive.whole_output(tmp_path / "sent/record.json", 1) is None
+    assert archive.whole_output(Input(teardown, tmp_path / "record.json"), 1) == "whole"
+    assert archive.whole_output(Input(teardown, tmp_path / "sent/record.json"), 1) is None

@@ -67,12 +67,17 @@ def beside(record_file: Path | None) -> Probing | None:
     # In a stranger's folder, a link could lead to any file of ours.
     if path.is_symlink() or not path.is_file():
         return None
-    text = files.read_text(path, _LIMIT_MIB)
+    return parse(files.read_text(path, _LIMIT_MIB), str(path))
+
+
+def parse(text: str, origin: str) -> Probing:
+    if len(text) > _LIMIT_MIB << 20:
+        raise TorchcrashError(f"{origin}: larger than the limit of {_LIMIT_MIB} MiB.")
     try:
         if msgspec.json.decode(text, type=_Versioned).version > FORMAT_VERSION:
-            raise TorchcrashError(f"{path}: a later release wrote it. Upgrade pytest-torchcrash.")
+            raise TorchcrashError(f"{origin}: a later release wrote it. Upgrade pytest-torchcrash.")
         return msgspec.json.decode(text, type=Probing)
     except (msgspec.DecodeError, RecursionError) as error:
         raise TorchcrashError(
-            f"{path}: not a result of torchcrash probe ({error}). Remove it, or probe again."
+            f"{origin}: not a result of torchcrash probe ({error}). Remove it, or probe again."
         ) from None

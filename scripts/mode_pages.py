@@ -16,6 +16,7 @@ FOLDER = Path(__file__).resolve().parent.parent / "docs" / "modes"
 
 _STAMP = "<!-- Made from repros/ by scripts/generate. Edit the mode's folder, not this file. -->"
 _QUOTED = re.compile(r'"([^"]+)"')
+_BACKTICKED = re.compile(r"`([^`]+)`")
 _NEEDS = {
     "cgroup": "a cgroup of its own",
     "compiler": "a compiler",
@@ -58,10 +59,10 @@ def _page(mode: Mode) -> Iterator[str]:
     about = mode.about
     yield f"# {markup.prose(about.title)}"
     yield f"`{mode.id}`, one of the [failure modes](README.md)."
-    yield from ("## Symptom", _symptom(mode), "## Cause", markup.prose(about.cause))
+    yield from ("## Symptom", _symptom(mode), "## Cause", _prose(about.cause))
     if about.confirm:
-        yield f"**To tell it from others:** {markup.prose(about.confirm)}"
-    yield from ("## Fix", markup.prose(about.fix))
+        yield f"**To tell it from others:** {_prose(about.confirm)}"
+    yield from ("## Fix", _prose(about.fix))
     repros = [path for path in mode.scripts if path.stem.startswith("repro")]
     for repro in repros:
         yield from _lesson(repro, repro.with_name(repro.name.replace("repro", "fixed", 1)))
@@ -79,7 +80,7 @@ def _page(mode: Mode) -> Iterator[str]:
 def _lesson(repro: Path, fixed: Path) -> Iterator[str]:
     (problem, before), (remedy, after) = _parts(repro), _parts(fixed)
     yield f"### From {_source(repro)} to {_source(fixed)}"
-    yield f"- **Before:** {markup.prose(problem)}\n- **After:** {markup.prose(remedy)}"
+    yield f"- **Before:** {_prose(problem)}\n- **After:** {_prose(remedy)}"
     _, _, *changes = difflib.unified_diff(before, after, lineterm="")
     yield markup.fenced([line.rstrip() for line in changes], "diff")
     if needs := _needs(scripts.load(repro).settings):
@@ -130,10 +131,15 @@ def _result(row: Expectation, settings: Settings) -> str:
 
 def _symptom(mode: Mode) -> str:
     """Each message stays in one piece, as people search for it."""
-    text = " ".join(mode.about.symptom.split())
-    messages = iter(_QUOTED.findall(text))
-    marked = markup.prose(_QUOTED.sub("MESSAGE", text))
-    return re.sub("MESSAGE", lambda _: markup.code(next(messages)), marked)
+    return _prose(mode.about.symptom, _QUOTED)
+
+
+def _prose(text: str, spans: re.Pattern[str] = _BACKTICKED) -> str:
+    """What `spans` finds becomes code as a whole. Of the rest, each word is judged alone."""
+    text = " ".join(text.split())
+    found = iter(spans.findall(text))
+    marked = markup.prose(spans.sub("SPAN", text))
+    return re.sub("SPAN", lambda _: markup.code(next(found)), marked).replace("`C++`", "C++")
 
 
 def _link(mode: Mode) -> str:

@@ -3,7 +3,7 @@
 # [tool.torchcrash]
 # needs = "mount-namespace"
 # ///
-"""/dev/shm has room for the samples that are on their way, as with docker run --shm-size."""
+"""/dev/shm has room for the samples that are on their way, as with `docker run --shm-size`."""
 
 import os
 import sys

@@ -4,7 +4,7 @@
 # needs = "mount-namespace"
 # nproc = 1
 # ///
-"""/dev/shm has room for the whole buffer, as with docker run --shm-size."""
+"""/dev/shm has room for the whole buffer, as with `docker run --shm-size`."""
 
 import mmap
 import os

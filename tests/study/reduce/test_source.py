@@ -6,7 +6,7 @@ import pytest
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.study.reduce import source
 
-from support import write
+from support import script, write
 
 
 @pytest.mark.parametrize(
@@ -58,3 +58,9 @@ def test_out_never_harms_the_script(tmp_path, out, message):
     os.symlink(tmp_path, tmp_path / "here")
     with pytest.raises(TorchcrashError, match=message):
         source.check_destination(tmp_path / out, source.load(path, sys.executable))
+
+
+@pytest.mark.parametrize("name", ["train.py", "TRAIN.PY", "train"])
+def test_a_header_counts_whatever_the_script_is_called(tmp_path, name):
+    path = script(tmp_path / name, "nproc = 2", "x = 1\n")
+    assert source.load(path, sys.executable).script.settings.nproc == 2

@@ -40,6 +40,7 @@ class Job(msgspec.Struct, frozen=True):
     environment: Environment = Environment()
     ptrace: bool = True
     script: str | None = None  # to keep in the record, if not the first that the command names
+    server: str | None = None  # from `warm.serving`: fork the script, and start no interpreter
 
 
 def require_posix() -> None:

@@ -9,11 +9,11 @@ import signal
 import time
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from pytest_torchcrash.capture import procfs, recording, signals
+from pytest_torchcrash.capture import procfs, recording, roles, signals
 from pytest_torchcrash.capture.forwarding import Forwarder
 from pytest_torchcrash.capture.job import Job
 from pytest_torchcrash.capture.launch import Launch
@@ -24,6 +24,9 @@ from pytest_torchcrash.capture.tree import Node, Tree
 from pytest_torchcrash.capture.watch import Watch
 from pytest_torchcrash.record.model import Record, Stop
 from pytest_torchcrash.record.store import OUTPUT_FILE
+
+if TYPE_CHECKING:
+    from pytest_torchcrash.capture.warm import Fork
 
 _BRIEFLY = 0.02
 _FIRST_CHECKPOINT = 0.5  # seconds: a job this old has a record, whatever becomes of us
@@ -77,6 +80,16 @@ def supervise(job: Job, warm_up: Callable[[], None] = lambda: None) -> Run:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def _start(
+    job: Job, variables: dict[str, str], streams: dict[int, int], mask: set[int]
+) -> "Launch | Fork":
+    if not job.server:
+        return Launch(job, variables, streams, mask)
+    from pytest_torchcrash.capture.warm import Fork
+
+    return Fork(job, streams)
+
+
 class _Supervisor:
     def __init__(self, job: Job, mask: set[int], warm_up: Callable[[], None]) -> None:
         self._job = job
@@ -84,7 +97,7 @@ class _Supervisor:
         variables = (procfs.variables(os.getpid()) or dict(os.environ)) | job.variables
         self._opening = recording.opening(job, variables)
         self._relay = Relay(Path(job.folder, OUTPUT_FILE), echo=job.attached)
-        self._launch = launch = Launch(job, variables, self._relay.streams, mask)
+        self._launch = launch = _start(job, variables, self._relay.streams, mask)
         self._relay.close_streams()
         self._tree = Tree(launch.pid, job.command)
         self._forwarder = Forwarder(launch.pid, not launch.untraced, self._relay.witnessed)
@@ -96,6 +109,8 @@ class _Supervisor:
             launch.go(fallback.variables(variables))
         else:
             self._follower = Tracer(self._tree, self._forwarder.delivered)
+            if job.server:  # there will be no exec to tell us
+                roles.on_program(self._tree.root, job.command, variables, job.command[0])
             launch.go({})
         self._watch = Watch(job.limits, self._tree, self._follower.python_stacks)
         self._scribe = Scribe(job, self._relay.so_far, warm_up)

@@ -58,6 +58,7 @@ def run(
     deadline: float | None = None,
     may_hang: bool = False,
     shared: bool = False,
+    server: str | None = None,
 ) -> Record:
     """Run `script`, and leave its record in `folder`, in place of an earlier one."""
     settings = script.settings
@@ -85,6 +86,7 @@ def run(
             variables=variables | own.variables,
             limits=limits,
             environment=Environment(simulated=own.simulated, target=bench.target),
+            server=server,
         )
         try:
             record = isolated.run(job)

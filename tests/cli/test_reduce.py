@@ -98,6 +98,43 @@ def test_a_hang_is_reduced(tmp_path, shrink):
     assert expectation(tmp_path / "small.py").outcome == "hang"
 
 
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """An installed module, `slow`, with the given code. Returns how often it has been imported."""
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    imports = write(tmp_path / "site/imports", "")
+
+    def install(code):
+        count = f"print(end='.', file=open({str(imports)!r}, 'a'), flush=True)"
+        write(tmp_path / "site/slow.py", f"import ctypes, os\n{count}\n{code}\n")
+        return lambda: len(imports.read_text())
+
+    return install
+
+
+def test_only_the_first_and_the_confirming_runs_import_the_libraries(tmp_path, shrink, library):
+    imports = library("read = ctypes.string_at")
+    write(tmp_path / "train.py", "import slow\nprint(1)\nat = 0\nslow.read(at)\nprint(2)\n")
+    shrink()
+    assert body(tmp_path / "small.py") == "import slow\n\nslow.read(0)\n"
+    assert imports() == len(["first", "watched", "server", "confirming"])
+
+
+def test_a_setting_that_must_come_before_an_import_is_kept(tmp_path, shrink, library):
+    library("read = ctypes.string_at if 'EAGER' in os.environ else print")
+    kept = "import os\n\nos.environ['EAGER'] = '1'\nimport slow\n\nslow.read(0)\n"
+    write(tmp_path / "train.py", f"{kept}print(2)\n")
+    shrink()
+    assert body(tmp_path / "small.py").split() == kept.split()
+
+
+def test_an_import_that_only_a_fresh_interpreter_misses_is_kept(tmp_path, shrink, library):
+    library("os.getcwd = lambda: ctypes.string_at(0)")
+    write(tmp_path / "train.py", "import os\nimport slow\n\nos.getcwd()\nprint(2)\n")
+    shrink()
+    assert body(tmp_path / "small.py") == "import os\nimport slow\n\nos.getcwd()\n"
+
+
 def test_ctrl_c_leaves_a_repro_and_no_process(tmp_path):
     pid, scratch = tmp_path / "pid", tmp_path / "scratch"
     scratch.mkdir()

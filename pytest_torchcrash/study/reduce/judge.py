@@ -28,7 +28,7 @@ class Judge:
     def test(self, texts: Sequence[str]) -> list[Answer]:
         while undecided := [text for text in dict.fromkeys(texts) if self._answer(text) is None]:
             for text, run in zip(
-                undecided, self._runner.run(undecided, self._brief()), strict=True
+                undecided, self._runner.screen(undecided, self._brief()), strict=True
             ):
                 self._runs.setdefault(text, []).append(run)
         return [answer for text in texts if (answer := self._answer(text))]

@@ -12,7 +12,7 @@ from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.study import bench as benches
 from pytest_torchcrash.study.bench import Bench
 from pytest_torchcrash.study.rates import Rate
-from pytest_torchcrash.study.reduce import header, source, survey
+from pytest_torchcrash.study.reduce import header, screening, source, survey
 from pytest_torchcrash.study.reduce.draft import Draft, count_lines
 from pytest_torchcrash.study.reduce.judge import Judge
 from pytest_torchcrash.study.reduce.runner import Run, Runner
@@ -50,27 +50,36 @@ class Reduction:
 
     def shrink(self, found: Survey, on_progress: Callable[[], None]) -> Rate:
         """Returns how often the result failed the same way in the runs that confirmed it."""
-        judge = Judge(self.runner, found)
+        drafts, judge = [self.source.draft], Judge(self.runner, found)
+        with screening.warmed(self.runner, self.source, self.bench, found):
+            if self.runner.server:
+                rate, is_sound = self._round(drafts, found, Judge(self.runner, found), on_progress)
+                if is_sound:
+                    return rate
+        rate, is_sound = self._round(drafts, found, judge, on_progress)
+        if is_sound:
+            return rate
+        judge.hits = _STRICT_HITS  # a cut made the failure a matter of luck: trust no one run
+        return self._round(drafts, found, judge, on_progress)[0]
+
+    def _round(
+        self, drafts: list[Draft], found: Survey, judge: Judge, on_progress: Callable[[], None]
+    ) -> tuple[Rate, bool]:
+        """Search on from the last draft, and confirm. False if a cut had to be taken back."""
 
         def test(texts: Sequence[str]) -> list[Answer]:
             on_progress()
             return judge.test(texts)
 
-        drafts, rate = [self.source.draft], None
         stack = tuple(self.source.draft.labels_at(found.example.lines))
-        for hits in (judge.hits, _STRICT_HITS):
-            judge.hits = hits
-            scene = Scene(drafts[-1], found.trace, stack)
-            for draft in Search(scene, test, self.runner.width).drafts():
-                drafts.append(draft)
-                self._keep(draft, found, [], "not confirmed yet")
-            on_progress()
-            smallest = drafts[-1]
-            rate = self._confirm(drafts, found, judge)
-            if drafts[-1] is smallest:
-                break  # else a cut made the failure a matter of luck: go on, but trust no one run
-        assert rate
-        return rate
+        for draft in Search(
+            Scene(drafts[-1], found.trace, stack), test, self.runner.width
+        ).drafts():
+            drafts.append(draft)
+            self._keep(draft, found, [], "not confirmed yet")
+        on_progress()
+        smallest = drafts[-1]
+        return self._confirm(drafts, found, judge), drafts[-1] is smallest
 
     def _confirm(self, drafts: list[Draft], found: Survey, judge: Judge) -> Rate:
         """Go back, by ever longer steps, to a draft that fresh runs bear out. Drop the rest."""

@@ -1,4 +1,4 @@
-"""Running versions of the script, several at once, each cold and in folders of its own."""
+"""Running versions of the script, several at once, each in folders of its own."""
 
 import contextlib
 import dataclasses
@@ -37,20 +37,37 @@ class Run(NamedTuple):
 
 
 class Runner:
-    """`width` is how many run at once, and `count` how many have run."""
+    """`width` is how many run at once, and `count` how many have run.
+
+    `server` is a fork server for `screen`, while there is one that can be trusted.
+    """
 
     def __init__(self, source: Source, bench: Bench) -> None:
         self._source = source
         self._bench = replace(bench, start_up=0.0)  # our timeouts are measured, imports and all
         self.width = min(len(os.sched_getaffinity(0)), _MAX_WIDTH)
         self.count = 0
+        self.server: str | None = None
 
     def run(self, texts: Sequence[str], patience: Patience) -> list[Run]:
+        """Each in a fresh interpreter."""
+        return self._run_all(texts, patience, None)
+
+    def screen(self, texts: Sequence[str], patience: Patience) -> list[Run]:
+        """The quickest way there is."""
+        if self.server:
+            try:
+                return self._run_all(texts, patience, self.server)
+            except TorchcrashError:  # ptrace is denied, say, or a version has killed its parent
+                self.server = None
+        return self.run(texts, patience)
+
+    def _run_all(self, texts: Sequence[str], patience: Patience, server: str | None) -> list[Run]:
         with futures.ThreadPoolExecutor(self.width) as pool:
             pending = []
             try:
                 for text in texts:
-                    pending.append(pool.submit(self._run, text, patience))
+                    pending.append(pool.submit(self._run, text, patience, server))
                 runs = [each.result() for each in pending]
             except BaseException:
                 pool.shutdown(wait=False, cancel_futures=True)
@@ -61,7 +78,7 @@ class Runner:
         self.count += len(runs)
         return runs
 
-    def _run(self, text: str, patience: Patience) -> Run:
+    def _run(self, text: str, patience: Patience, server: str | None) -> Run:
         original = self._source.script
         try:
             with tempfile.TemporaryDirectory(
@@ -74,7 +91,12 @@ class Runner:
                 settings = replace(original.settings, timeout=patience.timeout, expect=())
                 script = dataclasses.replace(original, path=path, settings=settings)
                 record = trial.run(
-                    script, self._bench, Path(scratch), may_hang=patience.may_hang, shared=True
+                    script,
+                    self._bench,
+                    Path(scratch),
+                    may_hang=patience.may_hang,
+                    shared=True,
+                    server=server,
                 )
         except OSError as error:
             raise TorchcrashError(f"Cannot set up a scratch folder: {reason(error)}.") from None

@@ -11,9 +11,9 @@ from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.record.model import Process, Stop
 from pytest_torchcrash.study.reduce import symptom
 from pytest_torchcrash.study.reduce.reduction import Reduction
-from pytest_torchcrash.study.reduce.runner import Run
+from pytest_torchcrash.study.reduce.runner import Patience, Run
 
-from support import died, record_of, write
+from support import PATIENCE, died, record_of, write
 
 CRASH = record_of(died(1, "SIGSEGV", native=["kernel"]), duration=3.0)
 OTHER_CRASH = record_of(died(1, "SIGSEGV", native=["elsewhere"]), duration=3.0)
@@ -77,6 +77,12 @@ def test_a_cut_that_makes_the_failure_a_matter_of_luck_is_taken_back(reduction):
     behave(reduction, outcome)
     assert finish(reduction) == (4, 4)
     assert reduction.best.text == "print(1)\ninput()\n"
+
+
+def test_screening_goes_on_cold_when_the_server_is_gone(reduction, tmp_path):
+    reduction.runner.server = str(tmp_path)
+    (run,) = reduction.runner.screen(["raise KeyError"], Patience(PATIENCE))
+    assert (run.diagnosis.signature, reduction.runner.server) == ("KeyError in <module>", None)
 
 
 def test_runs_that_get_in_each_others_way_go_one_at_a_time(reduction):

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_torchcrash.study.reduce import cuts, edits, reshapes, trims
+from pytest_torchcrash.study.reduce import cuts, edits, inlines, trims, unwraps
 from pytest_torchcrash.study.reduce.draft import Draft
 from pytest_torchcrash.study.reduce.edits import Edit, Key
 from pytest_torchcrash.study.reduce.layout import WIDTH
@@ -100,7 +100,12 @@ class Search:
 
     def _choose(self) -> list[_Batch]:
         scene = self._scene
-        offered = [*cuts.find(scene), *reshapes.find(scene), *trims.find(scene)]
+        offered = [
+            *cuts.find(scene),
+            *unwraps.find(scene),
+            *inlines.find(scene),
+            *trims.find(scene),
+        ]
         self._priors = {self._key(edit): edit.doubt for edit in offered}
         self._around = {edit: set(scene.draft.ancestors(edit.node)) for edit in offered}
         groups = [_with_dragged(edit) for edit in offered]

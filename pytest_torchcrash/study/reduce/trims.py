@@ -16,6 +16,7 @@ from pytest_torchcrash.study.reduce.scene import Scene
 
 _Binding = cst.Assign | cst.AnnAssign | cst.AugAssign | cst.For
 _PAIR = matchers.Tuple([matchers.Element(), matchers.Element()])
+_COLUMNS = re.compile(r"(\w+\.)*(TensorDataset|zip)")
 _MAKES_AN_OBJECT = re.compile(r"(\w+\.)*[A-Z]\w*\(")
 
 
@@ -30,6 +31,7 @@ def find(scene: Scene) -> Iterator[Edit]:
             yield from (_trim("drop", base, 0.4, remove) for base in node.bases)
         elif isinstance(node, _Binding):
             yield from _targets(scene, node)
+            yield from _columns(scene, node)
         elif isinstance(node, cst.BaseExpression) and not scene.is_delicate(node):
             yield from _parts(scene, node)
 
@@ -93,6 +95,25 @@ def _targets(scene: Scene, node: _Binding) -> Iterator[Edit]:
             for index, other in enumerate(reversed(cst.ensure_type(target, cst.Tuple).elements)):
                 if scene.is_unread(other):
                     yield _trim(f"keep {index}", node, 0.05, partial(_one_of_a_pair, index))
+
+
+def _columns(scene: Scene, node: _Binding) -> Iterator[Edit]:
+    """In `x, y = batch` an unread `y` goes, together with the column that it may come from."""
+    target = node.targets[0].target if isinstance(node, cst.Assign) else node.target
+    if not isinstance(target, cst.Tuple) or not target.elements[1:]:
+        return
+    tables = [
+        each
+        for each in scene.draft.nodes
+        if isinstance(each, cst.Call) and _COLUMNS.fullmatch(code(each.func))
+    ]
+    for table in tables:
+        columns = [each for each in table.args if not each.keyword]
+        for element, column in zip(target.elements, columns, strict=False):
+            if len(columns) == len(target.elements) and scene.is_unread(element):
+                changes: dict[cst.CSTNode, Change] = {element: remove, column: remove}
+                kind = f"drop with {scene.draft.label(column)}"
+                yield Edit(kind, element, Stage.TRIM, 0.2, changes, local=True)
 
 
 def _one_of_a_pair(index: int, node: Any, edited: Any) -> cst.Assign:

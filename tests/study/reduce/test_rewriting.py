@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_torchcrash.study.reduce import cuts, edits, layout, reshapes, tracing, trims
+from pytest_torchcrash.study.reduce import cuts, edits, inlines, layout, tracing, trims, unwraps
 from pytest_torchcrash.study.reduce.scene import Scene
 from pytest_torchcrash.study.reduce.search import Answer, Search
 
@@ -79,7 +79,7 @@ def shrunk(text, tmp_path, tried=None):
 
 def offered(draft):
     scene = Scene(draft, tracing.Trace(), ())
-    return [*cuts.find(scene), *reshapes.find(scene), *trims.find(scene)]
+    return [*cuts.find(scene), *unwraps.find(scene), *inlines.find(scene), *trims.find(scene)]
 
 
 @pytest.mark.parametrize("text", SAMPLES, ids=["awkward", "repro"])
@@ -222,3 +222,44 @@ def test_a_function_goes_once_nothing_calls_it_though_its_body_was_on_the_stack(
     scene = Scene(draft, tracing.Trace(), tuple(draft.labels_at([4, 2])))
     search = Search(scene, lambda texts: [Answer("fail" in text) for text in texts], width=1)
     assert [each.text for each in search.drafts()] == ["fail()\n"]
+
+
+def test_a_number_goes_to_each_of_its_uses_and_an_object_does_not():
+    draft = draft_of("size = 3\nitems = []\nprint(size, size.real, items, items)\n")
+    inlined = edits.apply(draft, inlines.find(Scene(draft, tracing.Trace(), ())))
+    assert inlined.text == "items = []\nprint(3, (3).real, items, items)\n"
+
+
+def test_an_import_of_several_names_is_spelled_out(tmp_path):
+    text = "import os\nfrom os.path import isabs, isdir\nraise KeyError(os.sep, isabs, isdir)\n"
+    assert shrunk(text, tmp_path).split("\n\n") == [
+        "import os",
+        "raise KeyError(os.sep, os.path.isabs, os.path.isdir)\n",
+    ]
+
+
+@pytest.mark.parametrize(("name", "call"), [("forward", "self"), ("helper", "self.helper")])
+def test_a_method_that_is_called_once_goes_into_its_caller(tmp_path, name, call):
+    text = f"""
+        class Model:
+            def {name}(self, size):
+                raise ValueError(size, type(self).__name__)
+            def step(self, size):
+                return [{call}(size)]
+            def __call__(self, size):
+                return getattr(self, "forward")(size)
+        Model().step(object)
+    """
+    result = shrunk(text, tmp_path)
+    assert f"def {name}" not in result
+    assert "raise ValueError" in result.partition("def step")[2]
+
+
+def test_an_unread_column_goes_with_what_made_it(tmp_path):
+    text = """
+        labels = [0] * 2
+        labels.reverse()
+        for key, label in zip("ab", labels):
+            {"a": 1}[key]
+    """
+    assert "label" not in shrunk(text, tmp_path)

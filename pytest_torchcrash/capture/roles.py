@@ -9,58 +9,17 @@ import os
 import re
 import shutil
 
-from pytest_torchcrash.capture import procfs, pystacks
+from pytest_torchcrash.capture import launch_frames, procfs, pystacks
 from pytest_torchcrash.capture.pystacks import PythonThread
 from pytest_torchcrash.capture.tree import Node
 from pytest_torchcrash.record.model import Role
-from pytest_torchcrash.record.stack import PythonFrame
 
 # The global rank comes before the rank on this machine.
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
 _TORCHRUN = "TORCHELASTIC_RUN_ID"
 _WORKER_NAME = "pt_data_worker"
 _PYTHON = re.compile(r"python[\d.]*[a-z]?")
-_STARTS_A_TARGET = re.compile(r"/multiprocessing/popen_(fork|spawn_posix)\.py:_launch$")
-_LAUNCHERS: dict[Role, re.Pattern[str]] = {
-    "rank": re.compile(r"/torch/multiprocessing/spawn\.py:start_process(es)?$"),
-    "worker": re.compile(r"/torch\w*/.*dataloader\.py:__init__$"),
-}
-_TARGETS: dict[Role, re.Pattern[str]] = {
-    "rank": re.compile(r"/torch/multiprocessing/spawn\.py:_wrap$"),
-    "worker": re.compile(r"/torch\w*/.*/worker\.py:_worker_loop$"),
-}
 _MAX_LOOKS = 16
-
-
-def _places(frames: list[PythonFrame]) -> list[str]:
-    return [f"{frame.file}:{frame.function.rpartition('.')[2]}" for frame in frames]
-
-
-def _position(places: list[str], ending: str) -> int | None:
-    return next((at for at, place in enumerate(places) if place.endswith(ending)), None)
-
-
-def launched(frames: list[PythonFrame]) -> tuple[Role, int] | None:
-    """What a forking thread is starting, and the position of the frame that has its index."""
-    places = _places(frames)
-    start = _position(places, "/multiprocessing/process.py:start")
-    # The same call also starts the resource tracker, a few frames further in.
-    if start is None or not any(_STARTS_A_TARGET.search(place) for place in places[:2]):
-        return None
-    caller = "".join(places[start + 1 : start + 2])
-    return next(((role, start + 1) for role, at in _LAUNCHERS.items() if at.search(caller)), None)
-
-
-def running_as(frames: list[PythonFrame]) -> tuple[Role, int] | None:
-    """What a main thread runs, and the position of the frame that has its index."""
-    places = _places(frames)
-    # The innermost: a forked child's stack goes on into the frames that its parent had.
-    run = _position(places, "/multiprocessing/process.py:run")
-    if not run:
-        return None
-    return next(
-        ((role, run - 1) for role, at in _TARGETS.items() if at.search(places[run - 1])), None
-    )
 
 
 def on_exec(node: Node) -> None:
@@ -146,7 +105,7 @@ def on_fork(parent: Node, tid: int, child: Node, shares_memory: bool) -> None:
 
 def _from_launcher(child: Node, pid: int, tid: int) -> None:
     with contextlib.suppress(pystacks.Unreadable, LookupError):
-        if found := launched(pystacks.read(pid)[tid].frames):
+        if found := launch_frames.launched(pystacks.read(pid)[tid].frames):
             child.role, position = found
             child.rank = None
             if child.role == "rank":
@@ -168,7 +127,7 @@ def settle(node: Node) -> None:
 
 
 def from_own_stack(node: Node, threads: dict[int, PythonThread]) -> None:
-    found = running_as(threads[node.pid].frames) if node.pid in threads else None
+    found = launch_frames.running_as(threads[node.pid].frames) if node.pid in threads else None
     if not found or node.role == "main" or (node.role == "child" and _inherits(node, found[0])):
         return
     node.role, position = found

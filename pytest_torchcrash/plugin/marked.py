@@ -25,7 +25,7 @@ from pytest_torchcrash.plugin.options import Options, shown
 from pytest_torchcrash.plugin.replay import Replay
 from pytest_torchcrash.record.model import Environment, Target
 from pytest_torchcrash.report import suite, text
-from pytest_torchcrash.study import bench, enrich, trial, verdict
+from pytest_torchcrash.study import bench, enrich, obstacles, trial, verdict
 from pytest_torchcrash.study.bench import Bench
 from pytest_torchcrash.study.results import Result
 from pytest_torchcrash.study.verdict import Verdict
@@ -75,7 +75,7 @@ class MarkedTest(SupervisedItem):
         settings = marks.read(mark.args if mark else (), mark.kwargs if mark else {}, self.path)
         asks_torch = settings.gpus or any(row.when != When() for row in settings.expect)
         target = self._shared.bench if asks_torch else None
-        if target and (obstacle := bench.lack_of_gpus(settings.gpus, target)):
+        if target and (obstacle := obstacles.lack_of_gpus(settings.gpus, target)):
             (pytest.fail if obstacle.fails else pytest.skip)(obstacle.reason)
         expected = settings.expectation(target.target if target else Target())
         folder = self._shared.options.out / _folder_name(str(self.nodeid))

@@ -1,7 +1,6 @@
 """Getting the targets ready, which for `--torchcrash-torch` means building them."""
 
 import contextlib
-import fnmatch
 import functools
 import os
 from collections.abc import Generator, Iterator
@@ -11,9 +10,7 @@ from typing import Any
 import pytest
 from msgspec.structs import replace
 
-from pytest_torchcrash.catalog import modes, scripts
-from pytest_torchcrash.catalog.scripts import Script
-from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.plugin import foresight
 from pytest_torchcrash.plugin.item import ScriptItem
 from pytest_torchcrash.plugin.options import Options
 from pytest_torchcrash.report import environments, progress, text
@@ -57,7 +54,7 @@ class Targets:
         config.add_cleanup(holds.close)
         index = Index(sources.read(config.invocation_params.dir, options.index), "torch")
         builder = Builder(index, told, holds)
-        found = list(self._scripts())
+        found = list(foresight.scripts_to_run(config, options.out))
         groups = {os.path.realpath(each.path): request.group(each, "torch") for each in found}
         around = functools.partial(
             Request, "torch", groups=tuple(groups.values()), python_wishes=request.wishes(found)
@@ -75,41 +72,6 @@ class Targets:
                 path: refused[group] for path, group in groups.items() if group in refused
             }
             yield label, environment.python
-
-    def _scripts(self) -> Iterator[Script]:
-        """Those that may run. Under xdist only the workers collect, and they start later."""
-        config = self._config
-        paths: list[Path] = []
-        if config.args_source is not pytest.Config.ArgsSource.ARGS:
-            paths += modes.scripts_under(modes.bundled_folder())
-        for argument in config.args:
-            start = Path(os.path.abspath(config.invocation_params.dir / argument.split("::")[0]))
-            paths += filter(scripts.is_script, self._files(start, set()))
-        for path in paths:
-            with contextlib.suppress(TorchcrashError):  # the script's own test reports it
-                yield scripts.load(path)
-
-    def _files(self, path: Path, seen: set[str]) -> Iterator[Path]:
-        if not os.path.isdir(path):
-            yield path
-        elif (real := os.path.realpath(path)) not in seen:
-            seen.add(real)
-            with contextlib.suppress(OSError):
-                for child in sorted(path.iterdir()):
-                    if not self._is_ignored(child):
-                        yield from self._files(child, seen)
-
-    def _is_ignored(self, path: Path) -> bool:
-        config, here = self._config, self._config.invocation_params.dir
-        named = (os.path.abspath(here / each) for each in config.getoption("ignore") or ())
-        globs = (os.path.abspath(here / each) for each in config.getoption("ignore_glob") or ())
-        if str(path) in named or any(fnmatch.fnmatch(str(path), each) for each in globs):
-            return True
-        return os.path.isdir(path) and (
-            path == self._options.out
-            or any(path.match(each) for each in config.getini("norecursedirs"))
-            or any(os.path.exists(path / mark) for mark in ("pyvenv.cfg", "conda-meta"))
-        )
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pytest_torchcrash.catalog import modes, scripts
 from pytest_torchcrash.catalog.scripts import Script
 from pytest_torchcrash.diagnosis import diagnose
-from pytest_torchcrash.study import bench, changes, trial, verdict
+from pytest_torchcrash.study import changes, obstacles, trial, verdict
 from pytest_torchcrash.study.bench import Bench
 from pytest_torchcrash.study.repeats import Tally
 from pytest_torchcrash.study.results import Result, Results
@@ -41,7 +41,7 @@ class Checked(NamedTuple):
 def check(path: Path, blank: Result, folder: Path, plan: Plan) -> Checked:
     """`blank` has the script's id and target. `folder` is for its records, within `plan.out`."""
     script, old = scripts.load(path), _before(blank, plan.baseline)
-    if obstacle := bench.obstacle(script, plan.bench):
+    if obstacle := obstacles.find(script, plan.bench):
         status = "failed" if obstacle.fails else "skipped"
         checked = Checked(replace(blank, status=status, reason=obstacle.reason))
     else:

@@ -7,7 +7,7 @@ import pytest
 from pytest_torchcrash.capture import cgroups
 from pytest_torchcrash.catalog import scripts
 from pytest_torchcrash.record.model import Target
-from pytest_torchcrash.study import bench, confinement, trial
+from pytest_torchcrash.study import bench, confinement, obstacles, trial
 
 from support import script
 
@@ -18,7 +18,7 @@ def test_a_script_that_needs_a_cgroup_skips_where_none_can_limit_memory(tmp_path
     needy = scripts.load(script(tmp_path / "needy.py", 'needs = "cgroup"'))
     without_controller = cgroups.Group(str(tmp_path), "memory.current", "memory.max", "")
     monkeypatch.setattr(cgroups, "of", lambda pid: without_controller)
-    reason, fails = bench.obstacle(needy, BENCH)
+    reason, fails = obstacles.find(needy, BENCH)
     assert ("needs a cgroup" in reason, fails) == (True, False)
     assert list(tmp_path.iterdir()) == [needy.path]
 

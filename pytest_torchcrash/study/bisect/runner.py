@@ -19,7 +19,7 @@ from pytest_torchcrash.catalog import modes, scripts
 from pytest_torchcrash.catalog.scripts import Script
 from pytest_torchcrash.diagnosis import diagnose
 from pytest_torchcrash.errors import TorchcrashError
-from pytest_torchcrash.study import bench, trial
+from pytest_torchcrash.study import bench, obstacles, trial
 from pytest_torchcrash.study.bench import Bench, Cuda
 from pytest_torchcrash.study.bisect import search, subject
 from pytest_torchcrash.study.bisect.journal import Journal
@@ -169,6 +169,6 @@ class _Runner:
                 if cuda == "simulate":
                     raise Uninstallable(str(error)) from None
         ready = ready or Bench(python, cuda, targets.ask(python, {}, False).target, None, 0.0)
-        if obstacle := bench.obstacle(self._question.script, ready):
+        if obstacle := obstacles.find(self._question.script, ready):
             raise Uninstallable(f"the script {obstacle.reason}.")
         return ready

@@ -10,6 +10,7 @@ from pytest_torchcrash import files
 from pytest_torchcrash.capture import target as targets
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.study import bench as benches
+from pytest_torchcrash.study import obstacles
 from pytest_torchcrash.study.bench import Bench
 from pytest_torchcrash.study.rates import Rate
 from pytest_torchcrash.study.reduce import header, screening, source, survey
@@ -34,7 +35,7 @@ class Reduction:
             with_gpu = dataclasses.replace(self.source.script, settings=replace(settings, gpus=1))
             self.source = dataclasses.replace(self.source, script=with_gpu)
         self.bench = self._prepare(python, simulate)
-        if obstacle := benches.obstacle(self.source.script, self.bench):
+        if obstacle := obstacles.find(self.source.script, self.bench):
             hint = " Try --cuda simulate." * ("GPU" in obstacle.reason)
             raise TorchcrashError(f"{script} {obstacle.reason}.{hint}")
         self.runner = Runner(self.source, self.bench)

@@ -5,7 +5,7 @@ from pytest_torchcrash import simcuda
 from pytest_torchcrash.catalog import scripts
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.record.model import Target
-from pytest_torchcrash.study import bench
+from pytest_torchcrash.study import bench, obstacles
 from pytest_torchcrash.study.bench import Bench
 
 from support import script
@@ -43,12 +43,12 @@ def test_too_few_gpus_skip_or_fail(tmp_path, monkeypatch, table, target, cuda, d
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(simcuda, "has_real_devices", lambda: devices)
     loaded = scripts.load(script(tmp_path / "a.py", table))
-    assert bench.obstacle(loaded, Bench("python", cuda, target, "old", 1.0)) == expected
+    assert obstacles.find(loaded, Bench("python", cuda, target, "old", 1.0)) == expected
 
 
 def test_a_script_that_needs_kernels_skips_on_the_simulated_runtime(tmp_path):
     loaded = scripts.load(script(tmp_path / "a.py", 'gpus = 1\nneeds = ["kernels"]'))
-    reason, fails = bench.obstacle(loaded, Bench("python", "simulate", CUDA, None, 1.0))
+    reason, fails = obstacles.find(loaded, Bench("python", "simulate", CUDA, None, 1.0))
     assert (reason.startswith("needs real kernels"), fails) == (True, False)
 
 
@@ -64,4 +64,4 @@ def test_a_need_that_the_machine_lacks_is_named(tmp_path, monkeypatch, need, rea
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
     loaded = scripts.load(script(tmp_path / "a.py", f'needs = "{need}"'))
-    assert bench.obstacle(loaded, Bench("python", "auto", CPU, None, 1.0)).reason.endswith(reason)
+    assert obstacles.find(loaded, Bench("python", "auto", CPU, None, 1.0)).reason.endswith(reason)

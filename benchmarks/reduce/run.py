@@ -1,6 +1,6 @@
 """How far, and at what cost, scripts shrink. docs/reduce.md has the method and the figures.
 
-python benchmarks/reduce/run.py cold [NAME...]      the command itself, as a user runs it
+python benchmarks/reduce/run.py command [NAME...]   the command itself, as a user runs it
 python benchmarks/reduce/run.py ours [NAME...]      its search, with the cheap test
 python benchmarks/reduce/run.py picire [NAME...]    picire, with the same cheap test
 """
@@ -10,7 +10,6 @@ import io
 import json
 import os
 import re
-import resource
 import subprocess
 import sys
 import tempfile
@@ -97,15 +96,12 @@ def picire(program, script, test, scratch):
     return text
 
 
-def cold(script, python, out):
-    def cpu():
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-    command = [Path(sys.executable).with_name("torchcrash"), "reduce", script, "--out", out]
-    began, spent = time.monotonic(), cpu()
-    said = subprocess.check_output([*command, "--python", python], text=True)
+def command(script, python, out):
+    words = [Path(sys.executable).with_name("torchcrash"), "reduce", script, "--out", out]
+    began = time.monotonic()
+    said = subprocess.check_output([*words, "--python", python], text=True)
     runs = re.search(r"after (\d+) runs", said)[1]
-    return f"{runs} runs, {cpu() - spent:.0f} s of CPU, {time.monotonic() - began:.0f} s of wall"
+    return f"{runs} runs, {time.monotonic() - began:.0f} s"
 
 
 def cheap(options, script, python, out):
@@ -134,7 +130,7 @@ def size(path):
 
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("reducer", choices=["cold", "ours", "picire"])
+    parser.add_argument("reducer", choices=["command", "ours", "picire"])
     parser.add_argument("names", nargs="*", help=", ".join(CASES))
     parser.add_argument("--old-python", help=f"with torch before 2.13, for {NEEDS_OLD_TORCH}")
     parser.add_argument("--picire", default="picire", help="the program")
@@ -146,8 +142,8 @@ def main():
         if not (python := options.old_python if name == NEEDS_OLD_TORCH else sys.executable):
             print(f"{name}: skipped, for want of --old-python")
             continue
-        is_cold = options.reducer == "cold"
-        cost = cold(script, python, out) if is_cold else cheap(options, script, python, out)
+        is_whole = options.reducer == "command"
+        cost = command(script, python, out) if is_whole else cheap(options, script, python, out)
         print(f"{name}: {size(script)} -> {size(out)}; {cost}", flush=True)
 
 

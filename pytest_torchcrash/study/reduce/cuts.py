@@ -18,6 +18,10 @@ HARMLESS = 0.002
 _CHATTER = re.compile(
     r"(print|assert|log(ger|ging)?\.\w+|[\w.]*(seed\w*|\.log|\.add_argument|\.eval|\.train))\b[ (]"
 )
+# These cost no line. Without them a script would differ between machines, or never end once fixed.
+_PINS = re.compile(
+    r"(accelerator|devices|max_(epochs|steps)|multiprocessing_context|start_method)="
+)
 _PLAIN_TEXT = re.compile(r"[\w ./:=-]*")
 
 
@@ -96,6 +100,8 @@ def _options(scene: Scene) -> Iterator[Edit]:
         is_item = isinstance(node, cst.DictElement) or (
             isinstance(node, cst.Element) and isinstance(parent, cst.List | cst.Set)
         )
+        if isinstance(node, cst.Arg) and _PINS.match(code(node)) and not scene.reads(node):
+            continue
         if isinstance(node, cst.Decorator) or (isinstance(node, cst.Arg) and node.keyword):
             doubt = 0.3
         elif is_item and scene.reads(node):

@@ -20,7 +20,7 @@ _CALLS_FORWARD = m.Call(m.Name("self"))
 
 
 def find(scene: Scene) -> Iterator[Edit]:
-    found = [_import(scene, each) for each in scene.draft.statements]
+    found: list[Edit | None] = []
     for variable in scene.names.variables:
         if len(variable.bindings) > 1 or variable.is_imported:
             continue
@@ -30,6 +30,11 @@ def find(scene: Scene) -> Iterator[Edit]:
         elif variable.uses:
             found.append(_value(scene, variable))
     return filter(None, found)
+
+
+def imports(scene: Scene) -> Iterator[Edit]:
+    """Best left to the end: they lengthen the lines, which then have no room for a value."""
+    return filter(None, (_import(scene, each) for each in scene.draft.statements))
 
 
 def _calls_of_the_module(scene: Scene, function: cst.FunctionDef) -> list[cst.CSTNode]:

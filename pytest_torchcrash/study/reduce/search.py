@@ -7,7 +7,7 @@ of its members by Bayes' rule. The reducers on PyPI cut bytes or lines and assum
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_torchcrash.study.reduce import cuts, edits, inlines, trims, unwraps
@@ -58,7 +58,7 @@ class Search:
 
     def drafts(self) -> Iterator[Draft]:
         """Each draft that still fails the same way, until no edit is left to try."""
-        while (batches := self._choose()) or self._forgive():
+        while (batches := self._choose(_edits) or self._choose(inlines.imports)) or self._forgive():
             answers = self._test([batch.draft.text for batch in batches])
             accepted = []
             for batch, answer in zip(batches, answers, strict=True):
@@ -77,12 +77,12 @@ class Search:
                 yield batch.draft
 
     def _forgive(self) -> bool:
-        """Give another chance to cuts that broke a script which has shrunk a good deal since."""
+        """Give another chance to edits that broke a script which has shrunk a good deal since."""
         lines = len(self._scene.draft.statements) or 1
         stale = {
             key
             for key, draft in self._broke.items()
-            if key[0] == "cut" and len(draft.statements) >= _SHRUNK * lines
+            if key[0] in ("cut", "inline") and len(draft.statements) >= _SHRUNK * lines
         }
         for key in stale:
             del self._broke[key], self._doubts[key]
@@ -98,14 +98,9 @@ class Search:
     def _key(self, edit: Edit) -> Key:
         return edit.kind, self._scene.draft.label(edit.node)
 
-    def _choose(self) -> list[_Batch]:
+    def _choose(self, find: Callable[[Scene], Iterable[Edit]]) -> list[_Batch]:
         scene = self._scene
-        offered = [
-            *cuts.find(scene),
-            *unwraps.find(scene),
-            *inlines.find(scene),
-            *trims.find(scene),
-        ]
+        offered = list(find(scene))
         self._priors = {self._key(edit): edit.doubt for edit in offered}
         self._around = {edit: set(scene.draft.ancestors(edit.node)) for edit in offered}
         groups = [_with_dragged(edit) for edit in offered]
@@ -155,6 +150,10 @@ class Search:
         if _overlong(draft.text) > _overlong(before):
             return False
         return Names(draft).unbound <= self._unbound
+
+
+def _edits(scene: Scene) -> list[Edit]:
+    return [*cuts.find(scene), *unwraps.find(scene), *inlines.find(scene), *trims.find(scene)]
 
 
 def _with_dragged(edit: Edit) -> list[Edit]:

@@ -133,7 +133,7 @@ def _without_annotation(node: cst.AnnAssign, edited: Any) -> cst.Assign:
 
 
 def _parts(scene: Scene, node: cst.BaseExpression) -> Iterator[Edit]:
-    """An expression gives way to one of its parts, loses an argument, or becomes None."""
+    """An expression gives way to one of its parts, loses an argument, or becomes 0."""
     draft = scene.draft
     parent = draft.parents[node]
     if draft.enclosing(node, cst.FormattedString | cst.Decorator | cst.MatchPattern | cst.Del):
@@ -150,6 +150,8 @@ def _parts(scene: Scene, node: cst.BaseExpression) -> Iterator[Edit]:
     is_returned = small(scene.names.statement(node)) is parent and isinstance(parent, cst.Return)
     if (is_item or is_returned or (is_passed and _calls_own(scene, parent))) and scene.reads(node):
         yield _trim("blank", node, 0.6, lambda node, edited: cst.Integer("0"))
+    elif isinstance(parent, cst.Index) and any(len(each.uses) == 1 for each in scene.reads(node)):
+        yield _trim("blank", node, 0.4, lambda node, edited: cst.Integer("0"))
 
 
 def _gains(scene: Scene, whole: cst.BaseExpression, part: cst.BaseExpression) -> bool:

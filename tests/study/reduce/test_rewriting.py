@@ -79,7 +79,8 @@ def shrunk(text, tmp_path, tried=None):
 
 def offered(draft):
     scene = Scene(draft, tracing.Trace(), ())
-    return [*cuts.find(scene), *unwraps.find(scene), *inlines.find(scene), *trims.find(scene)]
+    finders = (cuts.find, unwraps.find, inlines.find, inlines.imports, trims.find)
+    return [edit for find in finders for edit in find(scene)]
 
 
 @pytest.mark.parametrize("text", SAMPLES, ids=["awkward", "repro"])
@@ -263,3 +264,13 @@ def test_an_unread_column_goes_with_what_made_it(tmp_path):
             {"a": 1}[key]
     """
     assert "label" not in shrunk(text, tmp_path)
+
+
+def test_an_index_becomes_0_where_that_frees_a_name(tmp_path):
+    text = "import os\nfor at in os.sep.encode():\n    ()[at]\n"
+    assert shrunk(text, tmp_path) == "()[0]\n"
+
+
+def test_what_ends_a_training_or_chooses_its_machine_stays(tmp_path):
+    text = 'dict(logger=False, max_epochs=1, accelerator="cpu")["missing"]\n'
+    assert shrunk(text, tmp_path) == 'dict(max_epochs=1, accelerator="cpu")["missing"]\n'

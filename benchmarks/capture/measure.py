@@ -14,8 +14,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from pytest_torchcrash.catalog import modes, scripts
-
 HERE, PYTHON = Path(__file__).resolve().parent, sys.executable
 TORCHCRASH = Path(PYTHON).with_name("torchcrash")
 RUN = [TORCHCRASH, "run", "--"]
@@ -147,25 +145,13 @@ def pytest():
 
 
 def suite():
-    """The scripts that ran to an end of their own, against the same ones run bare."""
+    """The whole of pytest's time, but for the scripts that hang, against the others run bare."""
+    command = [PYTHON, "-m", "pytest", "--torchcrash", "-p", "turns"]
     began = time.perf_counter()
-    subprocess.run([PYTHON, "-m", "pytest", "--torchcrash", "--junitxml=junit.xml"], **QUIET)
-    whole = time.perf_counter() - began
-    bare = hangs = 0.0
-    for result in json.loads(Path("torchcrash-results/results.json").read_text())["scripts"]:
-        path = modes.bundled_folder().parent / result["id"]
-        if result.get("outcome") == "hang":
-            record = Path("torchcrash-results", result["record"], "record.json")
-            hangs += json.loads(record.read_text())["duration"]
-        elif "outcome" in result:
-            nproc = scripts.load(path).settings.nproc
-            launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={nproc}"] * bool(nproc)
-            command = ["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", PYTHON, *launcher, path]
-            with tempfile.TemporaryDirectory() as scratch:  # as in the suite: no cache is warm
-                began = time.perf_counter()
-                subprocess.run(command, env=os.environ | {"TMPDIR": scratch}, **QUIET)
-                bare += time.perf_counter() - began
-    print(f"suite: {bare:.0f} s bare, {whole - hangs:.0f} s ours, {(whole - hangs) / bare:.2f}×")
+    said = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(HERE)}, text=True)
+    bare, hangs = map(float, said.rpartition("TURNS")[2].split())
+    ours = time.perf_counter() - began - bare - hangs
+    print(f"suite: {bare:.0f} s bare, {ours:.0f} s ours, {ours / bare:.2f}×")
 
 
 if __name__ == "__main__":

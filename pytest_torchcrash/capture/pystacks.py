@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,19 +11,21 @@ from pytest_torchcrash.record.stack import PythonFrame
 
 # Only these variables are ever looked at. They hold a DataLoader worker's index or a rank.
 _INDEX_NAMES = ("worker_id", "i")
+_MAX_ENDLESS = 3  # reads of one process that are given up in a row: each costs memory
+_endless: Counter[int] = Counter()
 
 
 @functools.cache
-def reader() -> Callable[..., Any]:
+def reader() -> Callable[[int, bool], Any]:
     """Imported when first needed: it takes as long as all the rest of a short run."""
-    import logging
-
     from pystack.engine import get_process_threads
 
-    logging.getLogger("pystack").addHandler(logging.NullHandler())
-    logging.getLogger("pystack").propagate = False
-    read: Callable[..., Any] = get_process_threads
-    return read
+    from pytest_torchcrash.capture import pystack_guard
+
+    def threads(pid: int, with_locals: bool) -> list[Any]:
+        return list(get_process_threads(pid, stop_process=False, locals=with_locals))
+
+    return lambda *arguments: pystack_guard.GUARD.call(functools.partial(threads, *arguments))
 
 
 class Unreadable(Exception):
@@ -38,9 +41,11 @@ class PythonThread(NamedTuple):
 def read(pid: int, with_indices: bool = False) -> dict[int, PythonThread]:
     """Each Python thread by its id. Reading indices takes several times as long."""
     try:
+        if _endless[pid] >= _MAX_ENDLESS:
+            raise Unreadable("a chain of frames that was too long each time")
         tids = set(map(int, os.listdir(f"/proc/{pid}/task")))
         threads = {}
-        for thread in reader()(pid, stop_process=False, locals=with_indices):
+        for thread in reader()(pid, with_indices):
             frames, indices = [], []
             for frame in reversed(list(thread.frames)):
                 code = frame.code
@@ -53,7 +58,10 @@ def read(pid: int, with_indices: bool = False) -> dict[int, PythonThread]:
             if frames and (tid == thread.tid or tid not in threads):
                 threads[tid] = PythonThread(frames, indices, collecting)
     except Exception as error:  # the memory of a crashed process may hold anything
+        if isinstance(error, OverflowError):
+            _endless[pid] += 1
         raise Unreadable(str(error).partition("\n")[0] or type(error).__name__) from error
+    del _endless[pid]
     return threads
 
 

@@ -24,8 +24,8 @@ _OVERLOAD = re.compile(
 _NODE = re.compile(r"torch::autograd::(?:generated::)?(\w+Backwards?\d*)(?:::apply|_apply_func\w+)")
 _ENGINE = re.compile(r"torch::autograd::(python::Python)?Engine::|THPEngine_run_backward")
 _STARTS_BACKWARD = re.compile(r"/torch/autograd/(__init__|graph)\.py$")
-_INTERPRETER = re.compile(r"_PyEval_EvalFrame|_TAIL_CALL_")
-_POOL = re.compile(r"libgomp|libi?omp")
+INTERPRETER = re.compile(r"_PyEval_EvalFrame|_TAIL_CALL_")
+POOL = re.compile(r"libgomp|libi?omp")
 _STARTS_REGION = ("GOMP_parallel", "__kmpc_fork_call", "__kmp_fork_call", "__kmp_join_call")
 
 
@@ -42,10 +42,10 @@ class Operation(NamedTuple):
 
 
 def of(failure: Failure) -> Operation:
-    thread = _caller(failure)
+    thread = caller(failure)
     names = [shorten(frame.function or "") for frame in thread.native.frames]
     # Further out are the operators of other calls, such as the one that ran a Python hook.
-    call = list(itertools.takewhile(lambda name: not _INTERPRETER.match(name), names))
+    call = list(itertools.takewhile(lambda name: not INTERPRETER.match(name), names))
     operators = _operators(call)
     inner, outer = (operators[0], operators[-1]) if operators else (None, None)
     node = next((found[1] for found in map(_NODE.match, call) if found), None)
@@ -53,10 +53,10 @@ def of(failure: Failure) -> Operation:
     return Operation(outer, inner if inner != outer else None, backward, node)
 
 
-def _caller(failure: Failure) -> Thread:
+def caller(failure: Failure) -> Thread:
     """A thread of OpenMP's pool works for the one that started the parallel region."""
     thread = failure.thread or Thread()
-    is_pooled = any(_POOL.match(frame.library or "") for frame in thread.native.frames)
+    is_pooled = any(POOL.match(frame.library or "") for frame in thread.native.frames)
     if not is_pooled or thread.python.frames or _starts_region(thread):
         return thread
     starters = list(filter(_starts_region, failure.process.threads))
@@ -66,7 +66,7 @@ def _caller(failure: Failure) -> Thread:
 def _starts_region(thread: Thread) -> bool:
     """libgomp jumps to its closing barrier, which takes GOMP_parallel off the stack."""
     stack = thread.native.frames
-    in_pool = any(_POOL.match(frame.library or "") for frame in stack)
+    in_pool = any(POOL.match(frame.library or "") for frame in stack)
     names = [shorten(frame.function or "") for frame in stack]
     return any(name in _STARTS_REGION for name in names) or (in_pool and bool(_operators(names)))
 
@@ -86,5 +86,5 @@ def _is_backward(thread: Thread, names: Sequence[str]) -> bool | None:
     python = thread.python.frames
     if any(map(_ENGINE.match, names)) or any(_STARTS_BACKWARD.search(f.file) for f in python):
         return True
-    reaches_python = any(_INTERPRETER.match(name) or _BOUND.match(name) for name in names)
+    reaches_python = any(INTERPRETER.match(name) or _BOUND.match(name) for name in names)
     return False if python or reaches_python else None

@@ -1,12 +1,20 @@
 """A short name for a failure, the same whatever the addresses within one build of torch."""
 
-from pytest_torchcrash.diagnosis import frames
+import itertools
+import re
+from collections.abc import Sequence
+
+from pytest_torchcrash.diagnosis import frames, operators
 from pytest_torchcrash.diagnosis.facts import DEEP, is_overflow
 from pytest_torchcrash.diagnosis.failure import Failure
 from pytest_torchcrash.record.stack import NativeFrame
 from pytest_torchcrash.record.symbols import shorten
 
 _FRAMES = 3
+# How a kernel's loop is split up, which depends on the thread and the size and not on the fault.
+_SHARES_OUT = re.compile(
+    r"at::(internal::(serial_for_each|invoke_parallel)|TensorIteratorBase::\w*for_each|parallel_for)"
+)
 
 
 def of(failure: Failure) -> str:
@@ -24,7 +32,8 @@ def of(failure: Failure) -> str:
         # Which frame meets the end of the stack is chance, and so is where the cycle starts.
         telling = [frame for frame in native.cycle if not frames.kind(frame)] or native.cycle
         return f"{label} in recursion of {', '.join(sorted(set(map(_name, telling))))}"
-    telling = [frame for frame in native.frames if not frames.kind(frame)]
+    stack = _one_call(_across_the_region(failure)) if failure.kind == "fault" else native.frames
+    telling = [frame for frame in stack if not frames.kind(frame)]
     if failure.kind == "hang":
         # A spinning or polling thread is somewhere else in its wait each time.
         telling = [frame for frame in telling if not frames.is_c_library(frame)]
@@ -34,6 +43,34 @@ def of(failure: Failure) -> str:
     if failure.kind == "hang" or not names:
         names += innermost
     return f"{label} in {' < '.join(names)}" if names else label
+
+
+def own_work(failure: Failure) -> list[NativeFrame]:
+    """The frames that are there whichever thread of a parallel region faults first."""
+    stack = failure.native.frames
+    region = _in_the_pool(stack)
+    # At 0, the fault is in OpenMP itself.
+    inner = stack[: region[0]] if region and region[0] else stack
+    return [frame for frame in inner if not _SHARES_OUT.match(_name(frame))]
+
+
+def _across_the_region(failure: Failure) -> list[NativeFrame]:
+    """Those, and then the frames that started the region, which only one thread has."""
+    if not any(_in_the_pool(failure.native.frames)[:1]):
+        return own_work(failure)
+    starter = operators.caller(failure).native.frames
+    outer = starter[_in_the_pool(starter)[-1] + 1 :] if _in_the_pool(starter) else ()
+    return own_work(failure) + [frame for frame in outer if not _SHARES_OUT.match(_name(frame))]
+
+
+def _one_call(stack: Sequence[NativeFrame]) -> Sequence[NativeFrame]:
+    """How Python came to make the call that faulted is no part of the fault."""
+    call = list(itertools.takewhile(lambda it: not operators.INTERPRETER.match(_name(it)), stack))
+    return call if any(not frames.kind(frame) for frame in call) else stack
+
+
+def _in_the_pool(stack: Sequence[NativeFrame]) -> list[int]:
+    return [at for at, frame in enumerate(stack) if operators.POOL.match(frame.library or "")]
 
 
 def _name(frame: NativeFrame) -> str:

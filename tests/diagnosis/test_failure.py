@@ -3,7 +3,7 @@ import pytest
 from pytest_torchcrash.diagnosis import diagnose
 from pytest_torchcrash.record.model import Process, Signal
 
-from support import died, record_of
+from support import died, record_of, thread
 
 LAUNCHER = Process(pid=1, role="main", ended=9.0, exit_code=1)
 
@@ -72,3 +72,28 @@ def test_a_recursions_signature_is_its_cycle_alone():
         return diagnose(record_of(died(1, "SIGSEGV", native=top + ["a", "b"] * turns))).signature
 
     assert signature(["free"], 900) == signature(["c", "b"], 7000) == "SIGSEGV in recursion of a, b"
+
+
+def test_a_fault_in_a_parallel_loop_has_one_signature_whichever_thread_meets_it():
+    loop = ["at::TensorIteratorBase::serial_for_each", "at::internal::invoke_parallel"]
+    kernel = ["at::TensorIteratorBase::for_each", "at::native::fill_kernel", "at::native::fill_out"]
+    starter = thread([*loop, ("GOMP_parallel", "libgomp.so.1"), *kernel], tid=1)
+    pooled = thread(["at::internal::serial_for_each", *loop, (None, "libgomp.so.1")], tid=2)
+
+    def signature(tid, *threads):
+        process = Process(pid=1, role="main", death=Signal("SIGBUS", 1.0, tid=tid), threads=threads)
+        return diagnose(record_of(process)).signature
+
+    assert {
+        signature(1, starter, pooled),
+        signature(2, starter, pooled),
+        signature(1, thread([loop[0], *kernel])),
+    } == {"SIGBUS in at::native::fill_kernel < at::native::fill_out"}
+
+
+def test_a_signature_ends_where_python_made_the_call():
+    native = ["at::native::f", "_PyEval_EvalFrameDefault", "PyObject_GetIter"]
+    assert (
+        diagnose(record_of(died(1, "SIGSEGV", native=native))).signature
+        == "SIGSEGV in at::native::f"
+    )

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from packaging.utils import canonicalize_name
 
-from pytest_torchcrash.diagnosis import Diagnosis, frames
+from pytest_torchcrash.diagnosis import Diagnosis, frames, signature
 from pytest_torchcrash.diagnosis.failure import Failure
 from pytest_torchcrash.record.symbols import shorten
 from pytest_torchcrash.study.bench import Bench
@@ -93,7 +93,7 @@ def _frame(failure: Failure) -> str | None:
     native = failure.native
     names = [
         shorten(f.function)
-        for f in native.cycle or native.frames
+        for f in native.cycle or signature.own_work(failure)
         if f.function and not frames.kind(f)
     ]
     # Where a recursion is cut off is chance.

@@ -21,11 +21,13 @@ from pytest_torchcrash.record.stack import NativeFrame, PythonFrame, fold
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 TORCHCRASH = str(Path(sys.executable).with_name("torchcrash"))
+OLD_PYTHON = os.environ.get("TORCHCRASH_TEST_OLD_PYTHON")  # as .ci/run builds it
 PATIENCE = 300  # seconds: only so that a broken test ends
 
 NULL_READ = "import ctypes\nctypes.string_at(0)\n"
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+needs_old_torch = pytest.mark.skipif(not OLD_PYTHON, reason="needs TORCHCRASH_TEST_OLD_PYTHON")
 needs_gdb = pytest.mark.skipif(not shutil.which("gdb"), reason="needs gdb")
 
 
@@ -72,16 +74,20 @@ def capture(folder, source, **options):
     return supervise(folder, sys.executable, write(folder / "victim.py", source), **options)
 
 
-def call(*command, cwd=None, variables=None, **options):
-    # A run of ours must not pass for a part of the run that tests it.
+def environment(variables):
+    """A run of ours must not pass for a part of the run that tests it."""
     outer = ("PYTEST_", "GITHUB_STEP_SUMMARY")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(outer)}
+    return inherited | (variables or {})
+
+
+def call(*command, cwd=None, variables=None, **options):
     if "input" not in options:
         options.setdefault("stdin", subprocess.DEVNULL)
     return subprocess.run(
         list(map(str, command)),
         cwd=cwd,
-        env=inherited | (variables or {}),
+        env=environment(variables),
         capture_output=True,
         timeout=PATIENCE,
         **{"encoding": "utf-8", **options},

@@ -16,13 +16,13 @@ _COMMANDS = (
     "run",
     "explain",
     "probe",
+    "reduce",
     "report",
+    "modes",
     "snapshot",
     "compare",
     "bisect",
-    "reduce",
     "envs",
-    "modes",
 )
 
 

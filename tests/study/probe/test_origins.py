@@ -1,4 +1,3 @@
-import os
 import sys
 import textwrap
 
@@ -8,10 +7,7 @@ from pytest_torchcrash import simcuda
 from pytest_torchcrash.capture.job import Job, Limits
 from pytest_torchcrash.study.probe import origins, runs
 
-from support import PATIENCE, write
-
-OLD_PYTHON = os.environ.get("TORCHCRASH_TEST_OLD_PYTHON")
-needs_old_torch = pytest.mark.skipif(not OLD_PYTHON, reason="needs TORCHCRASH_TEST_OLD_PYTHON")
+from support import OLD_PYTHON, PATIENCE, needs_old_torch, write
 
 FORKING = """
 import gc, os

@@ -56,15 +56,21 @@ def port() -> Iterator[dict[str, str]]:
                 return
             # It is free now, and stays so for seconds while the script imports torch.
             if _take(f"port-{number}", held):
+                # Or each run would leave a file. Nobody waits for a port, so this is no race.
+                held.callback(_file(f"port-{number}").unlink, missing_ok=True)
                 yield {"MASTER_PORT": number, "PET_MASTER_PORT": number}
                 return
+
+
+def _file(name: str) -> Path:
+    folder = Path(tempfile.gettempdir(), f"torchcrash-leases-{os.getuid()}")
+    return folder / urllib.parse.quote(name, safe="")
 
 
 def _take(name: str, held: contextlib.ExitStack) -> bool:
     import filelock  # it takes longer to import than a short script takes to run
 
-    folder = Path(tempfile.gettempdir(), f"torchcrash-leases-{os.getuid()}")
-    lock = filelock.FileLock(folder / urllib.parse.quote(name, safe=""))
+    folder, lock = _file(name).parent, filelock.FileLock(_file(name))
     try:
         folder.mkdir(0o700, exist_ok=True)
         held.enter_context(lock.acquire(blocking=False))

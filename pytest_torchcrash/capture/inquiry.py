@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import glob
 import importlib.util
 import json
@@ -158,4 +159,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    # Collecting while torch loads, and tearing it down again, would only add to the wait.
+    gc.disable()
     main()
+    sys.stdout.flush()
+    os._exit(0)

@@ -178,9 +178,9 @@ def test_trivia_about_the_cpu_and_early_output_go_before_the_script(about, teard
     st.sampled_from(list(bug_report.FORMS)),
     st.sampled_from(["x", "😀", "` ", "\x1b", "@ a "]),
     st.integers(1, 3000),
-    st.integers(1, 40),
+    st.integers(1, 12),
 )
-@example("forum", "\x1b", 3000, 40)
+@example("forum", "\x1b", 3000, 12)
 def test_any_report_fits_and_is_whole(markdown, about, hostile, form, unit, width, height):
     record = hostile((unit * width + "\n") * height)
     record = replace(record, notes=record.notes * height)

@@ -1,5 +1,9 @@
-"""A pytest plugin that runs each script of the suite bare, right after the suite has run it."""
+"""A pytest plugin that runs each script of the suite bare, right beside the suite's own run.
 
+Whichever goes first pays for cold caches, so they take turns at that.
+"""
+
+import itertools
 import os
 import subprocess
 import sys
@@ -10,17 +14,22 @@ import pytest
 
 from pytest_torchcrash.catalog import scripts
 
-seconds = {"bare": 0.0, "hangs": 0.0}
+seconds = {"bare": 0.0, "left out": 0.0}
+bare_first = itertools.cycle([False, True, True, False])  # not in step with repro and twin
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
+    path = item.reportinfo()[0]
+    settings = scripts.load(path).settings
+    may_not_end = settings.gpus or any("hang" in row.outcomes for row in settings.expect)
     began = time.perf_counter()
+    bare = run_bare(path) if not may_not_end and next(bare_first) else None
     done = yield
-    if item.result.outcome == "hang":
-        seconds["hangs"] += time.perf_counter() - began
-    elif item.result.outcome:
-        seconds["bare"] += run_bare(item.reportinfo()[0])
+    if item.result.outcome in ("hang", None):
+        seconds["left out"] += time.perf_counter() - began
+    else:
+        seconds["bare"] += bare or run_bare(path)
     return done
 
 
@@ -36,4 +45,4 @@ def run_bare(path):
 
 
 def pytest_unconfigure():
-    print(f"TURNS {seconds['bare']} {seconds['hangs']}")
+    print(f"TURNS {seconds['bare']} {seconds['left out']}")

@@ -3,6 +3,7 @@
 import io
 import zipfile
 import zlib
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import BinaryIO
 
@@ -49,13 +50,21 @@ def records(
 def _folders(
     archive: zipfile.ZipFile, name: str, beside: Collection[str]
 ) -> list[dict[str, zipfile.ZipInfo]]:
-    """For each folder with a record, the members to read, by their file names."""
-    every: dict[str, dict[str, zipfile.ZipInfo]] = {}
+    """For each record, the members of its folder to read, by their file names."""
+    found: list[tuple[str, zipfile.ZipInfo]] = []  # a zip may have two members of one path
+    companions: dict[str, dict[str, zipfile.ZipInfo]] = defaultdict(dict)
     for member in archive.infolist():
         folder, _, file = member.filename.replace("\\", "/").rpartition("/")
-        if file == store.RECORD_FILE or file in beside:
-            every.setdefault(folder, {})[file] = member
-    folders = [each for each in every.values() if store.RECORD_FILE in each]
+        if file == store.RECORD_FILE:
+            found.append((folder, member))
+        elif file in beside:
+            companions[folder][file] = member
+    # What lies beside several records cannot be told to be any one's.
+    counts = Counter(folder for folder, _ in found)
+    folders = [
+        {store.RECORD_FILE: member} | (companions[folder] if counts[folder] == 1 else {})
+        for folder, member in found
+    ]
     if not folders:
         raise TorchcrashError(
             f"{name}: the zip holds no {store.RECORD_FILE}. For a log, give the log itself."

@@ -79,6 +79,15 @@ def test_a_zip_gives_every_record_at_any_depth_and_is_never_extracted(load, tmp_
     assert [path.name for path in tmp_path.iterdir()] == ["input"]
 
 
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_records_that_were_appended_under_one_path_are_all_read_and_share_no_log(load):
+    later = msgspec.structs.replace(RECORD, command=("later",))
+    buffer = io.BytesIO(zipped({"record.json": ENCODED, "output.log": "the first run's"}))
+    with zipfile.ZipFile(buffer, "a") as archive:
+        archive.writestr("record.json", msgspec.json.encode(later))
+    assert load(buffer.getvalue()) == [(RECORD, None, {}), (later, None, {})]
+
+
 REFUSED = {
     "it is empty": b" \r\n\0\0",
     "binary data": random.Random(0).randbytes(5000),

@@ -107,6 +107,7 @@ def add_versions(python: str, job: Job, to_report: dict[Path, bool]) -> None:
     from pytest_torchcrash.study import enrich as add
 
     try:
+        # First what is quick: it survives a Ctrl-C, and tells whether torch is still the job's.
         current = add.add_target(python, job.variables, to_report, import_torch=False)
         if any(to_report[folder] for folder in current):
             with progress.status("Adding versions and collect_env to the record. Ctrl-C skips it."):

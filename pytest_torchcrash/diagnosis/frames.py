@@ -1,7 +1,9 @@
 """What kind of code a frame is in."""
 
 import functools
+import itertools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from pytest_torchcrash.catalog import tables
@@ -12,6 +14,8 @@ from pytest_torchcrash.record.symbols import shorten
 _KINDS = Path(__file__).with_name("frames.toml")
 _LIBRARY_CODE = re.compile(r"[/\\](site|dist)-packages[/\\]|/lib(64)?/python\d|^<frozen |\\Lib\\")
 _C_LIBRARY = re.compile(r"libc[.-]|libpthread|ld-linux|\[vdso\]")
+_EVALUATES = re.compile(r"_PyEval_EvalFrame|_TAIL_CALL_")
+_POOL = re.compile(r"libgomp|libi?omp")
 
 
 @functools.cache
@@ -38,6 +42,20 @@ def kind(frame: NativeFrame) -> str | None:
 
 def is_c_library(frame: NativeFrame) -> bool:
     return bool(_C_LIBRARY.match(frame.library or ""))
+
+
+def is_in_pool(frame: NativeFrame) -> bool:
+    """Whether a frame is in an OpenMP runtime."""
+    return bool(_POOL.match(frame.library or ""))
+
+
+def evaluates_python(frame: NativeFrame) -> bool:
+    return bool(_EVALUATES.match(shorten(frame.function or "")))
+
+
+def innermost_call(stack: Iterable[NativeFrame]) -> list[NativeFrame]:
+    """The frames of the last call that Python made into native code."""
+    return list(itertools.takewhile(lambda frame: not evaluates_python(frame), stack))
 
 
 def is_users(frame: PythonFrame, record: Record) -> bool:

@@ -6,7 +6,13 @@ import re
 from collections import Counter
 
 from pytest_torchcrash.diagnosis import places
-from pytest_torchcrash.diagnosis.frames import is_c_library, kind, native_text, python_text
+from pytest_torchcrash.diagnosis.frames import (
+    is_c_library,
+    is_in_pool,
+    kind,
+    native_text,
+    python_text,
+)
 from pytest_torchcrash.record.model import Process, Record, Thread
 
 _HELPER = re.compile(r"multiprocessing\.resource_tracker|torch_shm_manager")
@@ -28,7 +34,6 @@ _ASLEEP = re.compile(
     r"|_*(GI_+)?(libc_)?(p?poll|epoll_p?wait|p?select|accept4?|read|write|recv\w*|wait(4|pid)?"
     r"|syscall|pause|kevent)\b|__kmp_\w*(wait|sleep|suspend)"
 )
-_THREAD_POOL = re.compile(r"libgomp|libi?omp")
 
 
 class State(enum.IntEnum):
@@ -55,10 +60,9 @@ def is_idle(thread: Thread) -> bool:
     stack = thread.native.frames
     if any(_ASLEEP.match(frame.function or "") for frame in stack[:4]):
         return True
-    in_pool = [bool(_THREAD_POOL.match(frame.library or "")) for frame in stack]
-    others = (frame for frame, pooled in zip(stack, in_pool, strict=True) if not pooled)
+    others = (frame for frame in stack if not is_in_pool(frame))
     only_runtime = all(is_c_library(frame) or kind(frame) == "runtime" for frame in others)
-    return any(in_pool) and only_runtime and thread.native.complete
+    return any(map(is_in_pool, stack)) and only_runtime and thread.native.complete
 
 
 def at_work(process: Process) -> list[Thread]:

@@ -1,12 +1,13 @@
 """The operator that a process was running when it faulted, and whether that was in backward."""
 
-import itertools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pytest_torchcrash.diagnosis import frames
 from pytest_torchcrash.diagnosis.failure import Failure
 from pytest_torchcrash.record.model import Thread
+from pytest_torchcrash.record.stack import NativeFrame
 from pytest_torchcrash.record.symbols import shorten
 
 _DISPATCHED = re.compile(
@@ -24,8 +25,6 @@ _OVERLOAD = re.compile(
 _NODE = re.compile(r"torch::autograd::(?:generated::)?(\w+Backwards?\d*)(?:::apply|_apply_func\w+)")
 _ENGINE = re.compile(r"torch::autograd::(python::Python)?Engine::|THPEngine_run_backward")
 _STARTS_BACKWARD = re.compile(r"/torch/autograd/(__init__|graph)\.py$")
-INTERPRETER = re.compile(r"_PyEval_EvalFrame|_TAIL_CALL_")
-POOL = re.compile(r"libgomp|libi?omp")
 _STARTS_REGION = ("GOMP_parallel", "__kmpc_fork_call", "__kmp_fork_call", "__kmp_join_call")
 
 
@@ -43,21 +42,19 @@ class Operation(NamedTuple):
 
 def of(failure: Failure) -> Operation:
     thread = caller(failure)
-    names = [shorten(frame.function or "") for frame in thread.native.frames]
     # Further out are the operators of other calls, such as the one that ran a Python hook.
-    call = list(itertools.takewhile(lambda name: not INTERPRETER.match(name), names))
+    call = _names(frames.innermost_call(thread.native.frames))
     operators = _operators(call)
     inner, outer = (operators[0], operators[-1]) if operators else (None, None)
     node = next((found[1] for found in map(_NODE.match, call) if found), None)
-    backward = bool(node) or _is_backward(thread, names)
+    backward = bool(node) or _is_backward(thread)
     return Operation(outer, inner if inner != outer else None, backward, node)
 
 
 def caller(failure: Failure) -> Thread:
     """A thread of OpenMP's pool works for the one that started the parallel region."""
     thread = failure.thread or Thread()
-    is_pooled = any(POOL.match(frame.library or "") for frame in thread.native.frames)
-    if not is_pooled or thread.python.frames or _starts_region(thread):
+    if not _is_pooled(thread) or thread.python.frames or _starts_region(thread):
         return thread
     starters = list(filter(_starts_region, failure.process.threads))
     return starters[0] if len(starters) == 1 else thread
@@ -65,10 +62,18 @@ def caller(failure: Failure) -> Thread:
 
 def _starts_region(thread: Thread) -> bool:
     """libgomp jumps to its closing barrier, which takes GOMP_parallel off the stack."""
-    stack = thread.native.frames
-    in_pool = any(POOL.match(frame.library or "") for frame in stack)
-    names = [shorten(frame.function or "") for frame in stack]
-    return any(name in _STARTS_REGION for name in names) or (in_pool and bool(_operators(names)))
+    names = _names(thread.native.frames)
+    if any(name in _STARTS_REGION for name in names):
+        return True
+    return _is_pooled(thread) and bool(_operators(names))
+
+
+def _is_pooled(thread: Thread) -> bool:
+    return any(map(frames.is_in_pool, thread.native.frames))
+
+
+def _names(stack: Sequence[NativeFrame]) -> list[str]:
+    return [shorten(frame.function or "") for frame in stack]
 
 
 def _operators(names: Sequence[str]) -> list[str]:
@@ -82,9 +87,10 @@ def _operators(names: Sequence[str]) -> list[str]:
     return [f"aten::{name}" for name in found]
 
 
-def _is_backward(thread: Thread, names: Sequence[str]) -> bool | None:
-    python = thread.python.frames
+def _is_backward(thread: Thread) -> bool | None:
+    native, python = thread.native.frames, thread.python.frames
+    names = _names(native)
     if any(map(_ENGINE.match, names)) or any(_STARTS_BACKWARD.search(f.file) for f in python):
         return True
-    reaches_python = any(INTERPRETER.match(name) or _BOUND.match(name) for name in names)
+    reaches_python = any(map(frames.evaluates_python, native)) or any(map(_BOUND.match, names))
     return False if python or reaches_python else None

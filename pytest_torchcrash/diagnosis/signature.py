@@ -1,6 +1,5 @@
 """A short name for a failure, the same whatever the addresses within one build of torch."""
 
-import itertools
 import re
 from collections.abc import Sequence
 
@@ -48,29 +47,35 @@ def of(failure: Failure) -> str:
 def own_work(failure: Failure) -> list[NativeFrame]:
     """The frames that are there whichever thread of a parallel region faults first."""
     stack = failure.native.frames
-    region = _in_the_pool(stack)
-    # At 0, the fault is in OpenMP itself.
-    inner = stack[: region[0]] if region and region[0] else stack
-    return [frame for frame in inner if not _SHARES_OUT.match(_name(frame))]
+    return _without_sharing(stack[: _region_begins(stack)])
 
 
 def _across_the_region(failure: Failure) -> list[NativeFrame]:
     """Those, and then the frames that started the region, which only one thread has."""
-    if not any(_in_the_pool(failure.native.frames)[:1]):
-        return own_work(failure)
     starter = operators.caller(failure).native.frames
-    outer = starter[_in_the_pool(starter)[-1] + 1 :] if _in_the_pool(starter) else ()
-    return own_work(failure) + [frame for frame in outer if not _SHARES_OUT.match(_name(frame))]
+    if _region_begins(failure.native.frames) is None or not (pooled := _in_the_pool(starter)):
+        return own_work(failure)
+    return own_work(failure) + _without_sharing(starter[pooled[-1] + 1 :])
 
 
 def _one_call(stack: Sequence[NativeFrame]) -> Sequence[NativeFrame]:
     """How Python came to make the call that faulted is no part of the fault."""
-    call = list(itertools.takewhile(lambda it: not operators.INTERPRETER.match(_name(it)), stack))
+    call = frames.innermost_call(stack)
     return call if any(not frames.kind(frame) for frame in call) else stack
 
 
+def _region_begins(stack: Sequence[NativeFrame]) -> int | None:
+    """Where OpenMP called the work. None if it did not, or the fault is in OpenMP itself."""
+    pooled = _in_the_pool(stack)
+    return pooled[0] if pooled and pooled[0] > 0 else None
+
+
 def _in_the_pool(stack: Sequence[NativeFrame]) -> list[int]:
-    return [at for at, frame in enumerate(stack) if operators.POOL.match(frame.library or "")]
+    return [at for at, frame in enumerate(stack) if frames.is_in_pool(frame)]
+
+
+def _without_sharing(stack: Sequence[NativeFrame]) -> list[NativeFrame]:
+    return [frame for frame in stack if not _SHARES_OUT.match(_name(frame))]
 
 
 def _name(frame: NativeFrame) -> str:

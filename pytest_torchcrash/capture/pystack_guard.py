@@ -9,6 +9,7 @@ a large stack, and is watched through its log, which is the only way back into P
 import logging
 import queue
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -16,17 +17,20 @@ _STACK_BYTES = 128 << 20
 _NEXT_FRAME, _NEXT_THREAD = "Copying frame number", "Copying main thread struct"
 _MAX_THREADS = 4096
 _MOST_FRAMES, _FEWEST_FRAMES = 10_000, 1250
+_MAX_GIVEN_UP = 3
 
 
 class _Guard:
     """pystack ignores an exception from its log, so a read that goes too far is left standing.
 
-    That keeps its memory, so each time the next read is allowed half as many frames.
+    That keeps its memory. So each time the next read is allowed half as many frames, and a process
+    whose reads were given up several times in a row is read no more.
     """
 
     def __init__(self) -> None:
         self._limit = _MOST_FRAMES
         self._frames = self._threads = 0
+        self._given_up: Counter[int] = Counter()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         logging.getLogger("pystack").addHandler(logging.NullHandler())
         logging.getLogger("pystack").propagate = False
@@ -34,16 +38,22 @@ class _Guard:
         logger.setLevel(logging.DEBUG)
         logger.debug = self._on_message  # type: ignore[assignment]
 
-    def call(self, read: Callable[[], Any]) -> Any:
-        """Raises OverflowError if the read goes too far."""
+    def call(self, pid: int, read: Callable[[], Any]) -> Any:
+        """Raises OverflowError if the read of this process goes too far."""
+        if self._given_up[pid] >= _MAX_GIVEN_UP:
+            raise OverflowError("a chain of frames that was too long each time")
         self._frames = self._threads = 0
         usual = threading.stack_size(_STACK_BYTES)
         try:
             threading.Thread(target=self._answer, args=(read,), daemon=True).start()
         finally:
             threading.stack_size(usual)
-        if isinstance(answer := self._answers.get(), Exception):
+        answer = self._answers.get()
+        if isinstance(answer, OverflowError):
+            self._given_up[pid] += 1
+        if isinstance(answer, Exception):
             raise answer
+        del self._given_up[pid]
         return answer
 
     def _answer(self, read: Callable[[], Any]) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,21 +10,20 @@ from pytest_torchcrash.record.stack import PythonFrame
 
 # Only these variables are ever looked at. They hold a DataLoader worker's index or a rank.
 _INDEX_NAMES = ("worker_id", "i")
-_MAX_ENDLESS = 3  # reads of one process that are given up in a row: each costs memory
-_endless: Counter[int] = Counter()
 
 
 @functools.cache
 def reader() -> Callable[[int, bool], Any]:
     """Imported when first needed: it takes as long as all the rest of a short run."""
-    from pystack.engine import get_process_threads
+    from pystack import _pystack, engine
 
-    from pytest_torchcrash.capture import pystack_guard
+    from pytest_torchcrash.capture import pystack_cache, pystack_guard
 
     def threads(pid: int, with_locals: bool) -> list[Any]:
-        return list(get_process_threads(pid, stop_process=False, locals=with_locals))
+        return list(engine.get_process_threads(pid, stop_process=False, locals=with_locals))
 
-    return lambda *arguments: pystack_guard.GUARD.call(functools.partial(threads, *arguments))
+    pystack_cache.restrict(_pystack.__file__)
+    return lambda pid, with_locals: pystack_guard.GUARD.call(pid, lambda: threads(pid, with_locals))
 
 
 class Unreadable(Exception):
@@ -41,8 +39,6 @@ class PythonThread(NamedTuple):
 def read(pid: int, with_indices: bool = False) -> dict[int, PythonThread]:
     """Each Python thread by its id. Reading indices takes several times as long."""
     try:
-        if _endless[pid] >= _MAX_ENDLESS:
-            raise Unreadable("a chain of frames that was too long each time")
         tids = set(map(int, os.listdir(f"/proc/{pid}/task")))
         threads = {}
         for thread in reader()(pid, with_indices):
@@ -58,10 +54,7 @@ def read(pid: int, with_indices: bool = False) -> dict[int, PythonThread]:
             if frames and (tid == thread.tid or tid not in threads):
                 threads[tid] = PythonThread(frames, indices, collecting)
     except Exception as error:  # the memory of a crashed process may hold anything
-        if isinstance(error, OverflowError):
-            _endless[pid] += 1
         raise Unreadable(str(error).partition("\n")[0] or type(error).__name__) from error
-    del _endless[pid]
     return threads
 
 

@@ -1,7 +1,8 @@
 """One reduction from end to end, with the best script so far always on disk."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -51,17 +52,23 @@ class Reduction:
 
     def shrink(self, found: Survey, on_progress: Callable[[], None]) -> Rate:
         """Returns how often the result failed the same way in the runs that confirmed it."""
-        drafts, judge = [self.source.draft], Judge(self.runner, found)
+        drafts = [self.source.draft]
+        with contextlib.closing(self._judges(found)) as judges:
+            for judge in judges:
+                rate, is_sound = self._round(drafts, found, judge, on_progress)
+                if is_sound:
+                    break
+        return rate
+
+    def _judges(self, found: Survey) -> Generator[Judge, None, None]:
+        """Each is slower than the last, and harder to mislead."""
         with screening.warmed(self.runner, self.source, self.bench, found):
             if self.runner.server:
-                rate, is_sound = self._round(drafts, found, Judge(self.runner, found), on_progress)
-                if is_sound:
-                    return rate
-        rate, is_sound = self._round(drafts, found, judge, on_progress)
-        if is_sound:
-            return rate
-        judge.hits = _STRICT_HITS  # a cut made the failure a matter of luck: trust no one run
-        return self._round(drafts, found, judge, on_progress)[0]
+                yield Judge(self.runner, found)
+        cold = Judge(self.runner, found)
+        yield cold
+        cold.hits = _STRICT_HITS  # a cut made the failure a matter of luck: trust no one run
+        yield cold
 
     def _round(
         self, drafts: list[Draft], found: Survey, judge: Judge, on_progress: Callable[[], None]

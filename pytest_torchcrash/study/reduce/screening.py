@@ -5,8 +5,8 @@ import re
 import sys
 from collections.abc import Iterator
 
-from pytest_torchcrash import simcuda
 from pytest_torchcrash.capture import warm
+from pytest_torchcrash.study import trial
 from pytest_torchcrash.study.bench import Bench
 from pytest_torchcrash.study.reduce import source as sources
 from pytest_torchcrash.study.reduce.runner import Runner
@@ -24,8 +24,10 @@ def warmed(runner: Runner, source: Source, bench: Bench, found: Survey) -> Itera
     if not modules or settings.nproc or found.rate.is_mixed:
         yield
         return
-    variables = simcuda.variables(settings.gpus) if bench.simulates else {}
-    with warm.serving(bench.python, modules, variables, found.patience.timeout) as server:
+    with (
+        trial.seat(settings, bench, shared=False) as own,
+        warm.serving(bench.python, modules, own.variables, found.patience.timeout) as server,
+    ):
         runner.server = server
         try:
             trials = runner.screen([source.draft.text] * _TRIALS, found.patience) if server else []

@@ -80,6 +80,13 @@ def supervise(job: Job, warm_up: Callable[[], None] = lambda: None) -> Run:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def load_readers() -> None:
+    """Load what reads stacks. Else that is done at the first need, while the job waits."""
+    from pytest_torchcrash.capture import pystacks, snapshot  # noqa: F401
+
+    pystacks.reader()
+
+
 def _start(
     job: Job, variables: dict[str, str], streams: dict[int, int], mask: set[int]
 ) -> "Launch | Fork":

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from pytest_torchcrash import files
 from pytest_torchcrash.capture.job import CannotStart, Job
-from pytest_torchcrash.capture.supervisor import Run, supervise
+from pytest_torchcrash.capture.supervisor import Run, load_readers, supervise
 from pytest_torchcrash.catalog import project
 from pytest_torchcrash.cli import ending
 from pytest_torchcrash.cli.speech import say
@@ -60,11 +60,10 @@ def run(job: Job, folder: Path) -> Saved:
 
 def _warm_up() -> None:
     """Load now what a failure needs, so that its diagnosis comes at once."""
-    from pytest_torchcrash.capture import pystacks, snapshot  # noqa: F401
     from pytest_torchcrash.catalog import modes
     from pytest_torchcrash.report import terminal  # noqa: F401
 
-    pystacks.reader()
+    load_readers()
     modes.known()
 
 

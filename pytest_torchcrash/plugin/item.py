@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 from msgspec.structs import replace
 
+from pytest_torchcrash.capture.series import Series
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.plugin import deadlines, properties, reports
 from pytest_torchcrash.plugin.deadlines import SupervisedItem
@@ -28,6 +29,7 @@ class Setting:
     options: Options
     benches: Callable[[], dict[str, Bench]]
     baseline: Results | None
+    series: Series
 
 
 SETTING = pytest.StashKey[Setting]()
@@ -61,6 +63,7 @@ class ScriptItem(SupervisedItem):
             plan = Plan(
                 setting.benches()[self._label],
                 options.out,
+                setting.series,
                 options.repeat,
                 setting.baseline,
                 deadlines.of(self),

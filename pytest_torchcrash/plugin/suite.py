@@ -11,6 +11,7 @@ import pytest
 
 from pytest_torchcrash import files
 from pytest_torchcrash.capture.job import require_posix
+from pytest_torchcrash.capture.series import Series
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.plugin import options as option_reader
 from pytest_torchcrash.plugin.collection import Collection
@@ -87,7 +88,9 @@ class Suite:
                 files.writable_folder(options.out)
                 if any(map(is_local, gateways)):  # else this machine needs no torch
                     self._own_benches()
-        config.stash[SETTING] = Setting(options, self._own_benches, self._baseline)
+        series = Series()
+        config.add_cleanup(series.close)
+        config.stash[SETTING] = Setting(options, self._own_benches, self._baseline, series)
 
     def _own_benches(self) -> dict[str, Bench]:
         """A worker on another machine asks the targets there, at its first script."""

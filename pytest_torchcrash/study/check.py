@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from pytest_torchcrash.capture.series import Series
 from pytest_torchcrash.catalog import modes, scripts
 from pytest_torchcrash.catalog.scripts import Script
 from pytest_torchcrash.diagnosis import diagnose
@@ -25,6 +26,7 @@ class Plan:
 
     bench: Bench
     out: Path
+    series: Series
     repeat: int = 1
     baseline: Results | None = None
     deadline: float | None = None
@@ -65,7 +67,13 @@ def _run(script: Script, blank: Result, folder: Path, plan: Plan, old: Result | 
     for number in range(1, plan.repeat + 1):
         own = folder if plan.repeat == 1 else folder / f"{trial.RUN_PREFIX}{number}"
         record = trial.run(
-            script, plan.bench, plan.out / own, plan.deadline, hung_before, plan.shared
+            script,
+            plan.bench,
+            plan.out / own,
+            plan.deadline,
+            hung_before,
+            plan.shared,
+            supervise=plan.series.run,
         )
         judged = verdict.judge(
             expectation, diagnose(record, modes.with_own(mode)), mode.id if mode else None

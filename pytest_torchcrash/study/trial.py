@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,6 +59,7 @@ def run(
     may_hang: bool = False,
     shared: bool = False,
     server: str | None = None,
+    supervise: Callable[[Job], Record] = isolated.run,
 ) -> Record:
     """Run `script`, and leave its record in `folder`, in place of an earlier one."""
     settings = script.settings
@@ -89,7 +90,7 @@ def run(
             server=server,
         )
         try:
-            record = isolated.run(job)
+            record = supervise(job)
         finally:
             if "cgroup" in several(settings.needs):
                 confinement.sweep()

@@ -6,13 +6,19 @@ at every name, and one stack holds the job up for seconds. There is no setting f
 such a copy fails, pystack reads only what it needs from then on. So we make it fail.
 """
 
+import contextlib
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import struct
+import threading
+from typing import Any
 
 from pytest_torchcrash.capture import procfs
+from pytest_torchcrash.capture.native.memory import Memory
+from pytest_torchcrash.capture.procfs import Region
 
 _PROCESS_VM_READV = {"x86_64": 310, "aarch64": 270}.get(os.uname().machine)
 _LARGEST_CACHED = 1 << 20
@@ -21,6 +27,7 @@ _libc = ctypes.CDLL(None)
 _Syscall = ctypes.CFUNCTYPE(ctypes.c_long, *[ctypes.c_long] * 7, use_errno=True)
 _syscall = _Syscall(("syscall", _libc))
 _Iovec = ctypes.c_size_t * 2
+_replacing = threading.Lock()  # the wait loop may need pystack while another thread loads it
 
 
 def _is_large_mapping(start: int, length: int) -> bool:
@@ -35,26 +42,34 @@ def _filter(number: int, *arguments: int) -> int:
     return int(_syscall(number, *arguments))
 
 
-_filtered = _Syscall(_filter)
+@functools.cache  # the library holds only its address
+def _filtered() -> object:
+    return _Syscall(_filter)
 
 
 def restrict(library: str) -> None:
     """Send the library's calls of syscall(2) through the filter, by its offset table.
 
-    A build that has no such entry, or keeps it from us, is only slower.
+    A build that has no such entry, or a system that keeps it from us, is only slower.
     """
-    real, ours = (
-        struct.pack("P", ctypes.cast(function, ctypes.c_void_p).value)
-        for function in (_syscall, _filtered)
-    )
     library = os.path.realpath(library)
-    for start, end, permissions, _, path in procfs.regions(os.getpid()):
-        if path != library or not permissions.startswith(("r--", "rw-")):
-            continue
-        if (offset := ctypes.string_at(start, end - start).find(real)) < 0:
-            continue
-        span = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
-        if _libc.mprotect(*span, mmap.PROT_READ | mmap.PROT_WRITE) == 0:
-            ctypes.memmove(start + offset, ours, len(ours))
-            if "w" not in permissions:
-                _libc.mprotect(*span, mmap.PROT_READ)
+    for region in procfs.regions(os.getpid()):
+        if region.path == library and region.permissions.startswith(("r--", "rw-")):
+            with _replacing, contextlib.suppress(OSError, MemoryError):
+                _replace(region, _pointer(_syscall), _pointer(_filtered()))
+
+
+def _pointer(function: Any) -> bytes:
+    return struct.pack("P", ctypes.cast(function, ctypes.c_void_p).value)
+
+
+def _replace(region: Region, old: bytes, new: bytes) -> None:
+    size = region.end - region.start
+    # Through /proc, since a mapping may reach past the end of its file.
+    with contextlib.closing(Memory(os.getpid())) as memory:
+        offset = memory.read(region.start, size).find(old)
+    span = ctypes.c_void_p(region.start), ctypes.c_size_t(size)
+    if offset >= 0 and _libc.mprotect(*span, mmap.PROT_READ | mmap.PROT_WRITE) == 0:
+        ctypes.memmove(region.start + offset, new, len(new))
+        if "w" not in region.permissions:
+            _libc.mprotect(*span, mmap.PROT_READ)

@@ -23,9 +23,9 @@ ENCODED = msgspec.json.encode(RECORD)
 
 @pytest.fixture
 def load(tmp_path):
-    def load(data, name="input"):
+    def load(data, name="input", beside=()):
         (tmp_path / name).write_bytes(data)
-        return inputs.load(tmp_path / name)
+        return inputs.load(tmp_path / name, beside=beside)
 
     return load
 
@@ -82,10 +82,12 @@ def test_a_zip_gives_every_record_at_any_depth_and_is_never_extracted(load, tmp_
 @pytest.mark.filterwarnings("ignore:Duplicate name")
 def test_records_that_were_appended_under_one_path_are_all_read_and_share_no_log(load):
     later = msgspec.structs.replace(RECORD, command=("later",))
-    buffer = io.BytesIO(zipped({"record.json": ENCODED, "output.log": "the first run's"}))
+    log = {"output.log": "the first run's"}
+    buffer = io.BytesIO(zipped({"record.json": ENCODED, **log}))
+    assert load(buffer.getvalue(), beside=log) == [(RECORD, None, log)]
     with zipfile.ZipFile(buffer, "a") as archive:
         archive.writestr("record.json", msgspec.json.encode(later))
-    assert load(buffer.getvalue()) == [(RECORD, None, {}), (later, None, {})]
+    assert load(buffer.getvalue(), beside=log) == [(RECORD, None, {}), (later, None, {})]
 
 
 REFUSED = {

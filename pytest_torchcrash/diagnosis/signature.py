@@ -52,10 +52,11 @@ def own_work(failure: Failure) -> list[NativeFrame]:
 
 def _across_the_region(failure: Failure) -> list[NativeFrame]:
     """Those, and then the frames that started the region, which only one thread has."""
-    starter = operators.caller(failure).native.frames
-    if _region_begins(failure.native.frames) is None or not (pooled := _in_the_pool(starter)):
+    if _region_begins(failure.native.frames) is None:
         return own_work(failure)
-    return own_work(failure) + _without_sharing(starter[pooled[-1] + 1 :])
+    starter = operators.caller(failure).native.frames
+    pooled = _in_the_pool(starter)
+    return own_work(failure) + _without_sharing(starter[pooled[-1] + 1 :] if pooled else ())
 
 
 def _one_call(stack: Sequence[NativeFrame]) -> Sequence[NativeFrame]:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from pytest_torchcrash.api import Diagnosis, Result, Runner, run
     from pytest_torchcrash.errors import TorchcrashError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Diagnosis", "Result", "Runner", "TorchcrashError", "run"]
 
 if not TYPE_CHECKING:

@@ -1,5 +1,6 @@
 """Saving a record where the disk may be full, or the folder gone."""
 
+import os
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,8 +16,7 @@ _SHORTENED = "The record has only the end of the output, since the disk was full
 
 def save(record: Record, folder: Path, name: str = store.RECORD_FILE) -> None:
     """For a failure, the record is worth more than its output and than the log."""
-    with debug.ignoring(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
+    restore(folder)
     try:
         store.save(record, folder, name)
     except TorchcrashError:
@@ -30,6 +30,14 @@ def save(record: Record, folder: Path, name: str = store.RECORD_FILE) -> None:
         with debug.ignoring(OSError):
             (folder / store.OUTPUT_FILE).unlink()
         store.save(record, folder, name)
+
+
+def restore(folder: Path) -> None:
+    """Make a run's folder again, if somebody has tidied it up."""
+    if not os.path.isdir(folder):
+        with debug.ignoring(TorchcrashError):  # the write that follows says what is wrong
+            files.results_folder(folder.parent)
+            files.results_folder(folder)
 
 
 def spare(name: str) -> Path:

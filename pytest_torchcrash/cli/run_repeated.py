@@ -4,7 +4,7 @@ import signal
 from pathlib import Path
 from typing import NoReturn
 
-from pytest_torchcrash import debug
+from pytest_torchcrash import debug, files
 from pytest_torchcrash.capture.job import CannotStart
 from pytest_torchcrash.cli import exiting, run_once
 from pytest_torchcrash.cli.messages import say
@@ -40,8 +40,7 @@ def repeat(request: RunRequest, times: int) -> NoReturn:
     except KeyboardInterrupt:
         ending_signal = signal.SIGINT
     except CannotStart:
-        with debug.ignoring(OSError):
-            folder.rmdir()
+        files.remove_if_empty(folder)
         raise
     if shown:
         result = counts.onto(ScriptResult("", "", "passed").with_diagnosis(shown[1]))

@@ -72,7 +72,7 @@ def _read_process(pid: int, seconds: float, out: Path) -> None:
 
     rules.check(modes.known())
     trees = attached.find(pid)
-    files.writable_folder(out)
+    files.results_folder(out)
     with progress.status(f"Watching the job for {seconds:g} s"):
         taken = attached.take(trees, seconds)
     records = [each.record for each in taken]

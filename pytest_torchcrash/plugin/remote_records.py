@@ -61,8 +61,10 @@ class RemoteRecords:
             try:
                 if ".." in path.relative_to(self._out).parts:
                     raise ValueError
-                files.writable_folder(path.parent)
-                files.write_atomically(path, zlib.decompress(base64.b64decode(packed)))
+                files.results_folder(path.parent)
+                files.write_atomically(
+                    path, zlib.decompress(base64.b64decode(packed)), private=True
+                )
             except ValueError:  # the path leads out of the folder
                 self.problems.append(f"A worker sent a file for outside the output folder: {name}")
             except TorchcrashError as error:

@@ -85,7 +85,7 @@ class Suite:
             with _as_usage_errors():
                 if options.baseline:
                     self._baseline = _baseline(options.baseline, options.pythons)
-                files.writable_folder(options.out)
+                files.results_folder(options.out)
                 if any(map(is_local, gateways)):  # else this machine needs no torch
                     self._targets.interpreters()
                     if collection.is_whole_suite:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from pytest_torchcrash import debug, files
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.record import migrations
 from pytest_torchcrash.record.model import FORMAT_VERSION, Record
@@ -22,6 +23,33 @@ FORMAT = FileFormat(RECORD_FILE, "record", Record, FORMAT_VERSION, LIMIT_MIB)
 
 def save(record: Record, folder: Path, name: str = RECORD_FILE) -> None:
     FORMAT.save(record, folder, name)
+
+
+def claim(folder: Path) -> Path:
+    """Make a record's folder whose name is fixed, or take over the one of an earlier run.
+
+    Afterwards its files are ours to replace. Raises if it is a folder of the user's.
+    """
+    if not is_ours(folder):
+        raise TorchcrashError(
+            f"{folder}: torchcrash did not make this folder, so it was left as it is."
+            " Move it, or choose another place for the results."
+        )
+    files.ignore_in_git(files.results_folder(folder))
+    return folder
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether a record's folder is still to be made, or we made it."""
+    if folder.is_symlink():
+        return False
+    if files.is_ignored(folder) or not any(folder.glob("*")):
+        return True
+    for file in (folder / RECORD_FILE, *folder.glob(f"run-*/{RECORD_FILE}")):
+        with debug.ignoring(TorchcrashError):
+            load(file)
+            return True
+    return False
 
 
 def load(path: Path) -> Record:

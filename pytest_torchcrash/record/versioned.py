@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from pytest_torchcrash import files
+from pytest_torchcrash import debug, files
 from pytest_torchcrash.errors import TorchcrashError
 
 Content = TypeVar("Content")
@@ -52,7 +52,16 @@ class FileFormat(Generic[Content]):
         return msgspec.json.format(msgspec.json.encode(content), indent=1).decode() + "\n"
 
     def save(self, content: Content, folder: Path, name: str | None = None) -> None:
-        files.write_atomically(folder / (name or self.file_name), self.encode(content).encode())
+        """Into a folder of our own."""
+        path = folder / (name or self.file_name)
+        files.write_atomically(path, self.encode(content).encode(), private=True)
+
+    def is_ours(self, data: bytes) -> bool:
+        """Whether a file has this format, for `files.write_output`."""
+        with debug.ignoring(TorchcrashError):
+            self.parse(files.decode(data), self.file_name)
+            return True
+        return False
 
     def _check_version(self, version: int, origin: str) -> None:
         if version > self.version:

@@ -37,7 +37,7 @@ def test_a_healthy_command_keeps_its_streams_and_hears_nothing_from_us(tmp_path)
 def test_a_crash_is_diagnosed_and_ends_us_by_the_same_signal(tmp_path, python):
     write(tmp_path / "train.py", NULL_READ)
     done = torchcrash("run", "--out", "out", "--", python, "train.py", cwd=tmp_path)
-    (folder,) = (tmp_path / "out").iterdir()
+    (folder,) = (tmp_path / "out").glob("*/")
     assert done.returncode == -signal.SIGSEGV
     assert "died of SIGSEGV: a null pointer (0x0)" in done.stderr
     assert "train.py:2 in <module>" in done.stderr

@@ -129,7 +129,7 @@ def test_a_crash_shows_under_its_cell_and_once_more_with_the_next(notebook):
     notebook.restart(now=True)
     assert notebook.run("print('an editor asks')", store_history=False) == "an editor asks\n"
     with_next = notebook.run("print('next')")
-    (folder,) = notebook.results.iterdir()
+    (folder,) = notebook.results.glob("*/")
     assert folder.name.startswith("My_model-")
     for shown in (under_cell, with_next, torchcrash("explain", folder).stdout):
         assert "died of SIGSEGV" in shown

@@ -4,6 +4,8 @@ import os
 import time
 from pathlib import Path
 
+from pytest_torchcrash import files
+from pytest_torchcrash.capture import record_folder
 from pytest_torchcrash.capture.output.buffer import MIB, HeadAndTail
 from pytest_torchcrash.errors import reason
 
@@ -41,9 +43,9 @@ class LogFile:
     def _write(self, position: int, data: bytes) -> None:
         """Replace what follows `position`, which is within the head."""
         try:
-            if not self._path.parent.is_dir():  # somebody has tidied up
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-            with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            record_folder.restore(self._path.parent)
+            mode = files.private_mode(self._path.parent)
+            with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
                 size = file.seek(0, os.SEEK_END)
                 file.seek(min(size, position))
                 file.write(self._kept.head[size:position] + data)

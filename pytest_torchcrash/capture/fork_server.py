@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_torchcrash import debug
+from pytest_torchcrash.capture.guard import Guard
 from pytest_torchcrash.capture.job import Job
 from pytest_torchcrash.capture.linux import ptrace
 from pytest_torchcrash.errors import TorchcrashError, reason
@@ -58,8 +59,8 @@ class Fork:
 
     untraced = None
 
-    def __init__(self, job: Job, streams: Mapping[int, int]) -> None:
-        self._job = job
+    def __init__(self, job: Job, streams: Mapping[int, int], guard: Guard | None = None) -> None:
+        self._job, self._guard = job, guard
         self._streams = [os.dup(streams[number]) for number in sorted(streams)]
         self._connection = socket.socket(socket.AF_UNIX)
         self._connection.settimeout(_ANSWER_SECONDS)
@@ -70,7 +71,7 @@ class Fork:
             if not (answer := self._connection.recv(32)):
                 raise TorchcrashError("The fork server has ended.")
             self.pid = int(answer)
-            ptrace.seize(self.pid, kill_on_exit=True)
+            ptrace.seize(self.pid, kill_on_exit=True, filtered=bool(guard))
         except OSError as error:
             raise TorchcrashError(f"Cannot trace a fork: {reason(error)}.") from None
 
@@ -89,3 +90,5 @@ class Fork:
 
     def check(self) -> None:
         """There is no program that could have failed to start."""
+        if self._guard:
+            self._guard.finish()

@@ -28,12 +28,27 @@ class Limits(msgspec.Struct, frozen=True):
     grace: float | None = None
 
 
+class ContainedFiles(msgspec.Struct, frozen=True):
+    """What a contained job sees and may change. All paths are absolute.
+
+    What it writes goes to `store`, or to `memory_store` if it is shared memory or a socket. Only in
+    the folders `kept` does it write for real. `laid_over` has the file to show at a path, or None
+    for no file. What is in `copied_early` is copied when it is first opened, even for reading.
+    """
+
+    store: str
+    memory_store: str
+    kept: tuple[str, ...] = ()
+    laid_over: dict[str, str | None] = {}
+    copied_early: tuple[str, ...] = ()
+
+
 class Job(msgspec.Struct, frozen=True):
     """A command, and the folder that gets its record.
 
     An `attached` job is the user's own: it has our standard streams and signals, and outlives us.
     Any other is a test's: it is silent, dumps no core, and dies with us. `variables` are added to
-    our own.
+    our own. One that is `contained` may also be `offline`.
     """
 
     command: tuple[str, ...]
@@ -50,6 +65,8 @@ class Job(msgspec.Struct, frozen=True):
     )
     output_patterns: tuple[str, ...] = ()  # of lines to keep, beside those of the catalogue
     stack_size: int | None = None  # the soft limit, in bytes, if not ours
+    contained: ContainedFiles | None = None
+    offline: bool = False
 
 
 def require_posix() -> None:
@@ -57,6 +74,14 @@ def require_posix() -> None:
         raise TorchcrashError(
             "Supervising a command needs Linux, or at least a POSIX system."
             " `torchcrash explain` works anywhere."
+        )
+
+
+class CannotContain(TorchcrashError):
+    def __init__(self, why: str) -> None:
+        super().__init__(
+            f"The job was not run, because its writes cannot be kept from your files here: {why}."
+            " Give --uncontained to run it with all its side effects."
         )
 
 

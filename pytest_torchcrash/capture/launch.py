@@ -9,11 +9,13 @@ from collections.abc import Iterable, Mapping
 from typing import NoReturn
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.capture.job import CannotStart, Job
+from pytest_torchcrash.capture.guard import Guard
+from pytest_torchcrash.capture.job import CannotContain, CannotStart, Job
 from pytest_torchcrash.capture.linux import procfs, ptrace
 from pytest_torchcrash.errors import reason
 
 _YAMA = "/proc/sys/kernel/yama/ptrace_scope"
+_NOT_CONFINED = -1  # in place of an errno
 
 
 class Launch:
@@ -25,17 +27,21 @@ class Launch:
         variables: Mapping[str, str],
         streams: Mapping[int, int],
         mask: Iterable[int],
+        guard: Guard | None = None,
     ) -> None:
+        self._guard = guard
         self._program = job.command[0]
         wait_end, self._go = os.pipe()
         self._errors, error_end = os.pipe()
         self.pid = os.fork()
         if not self.pid:
             os.close(self._go)
-            _become(job, dict(variables), streams, mask, wait_end, error_end)
+            _become(job, dict(variables), streams, mask, guard, wait_end, error_end)
         os.close(wait_end)
         os.close(error_end)
         self.untraced = _trace(self.pid, job)
+        if guard and self.untraced:
+            raise CannotContain(self.untraced)
 
     def go(self, more_variables: dict[str, str]) -> None:
         with open(self._go, "wb") as pipe:
@@ -45,6 +51,10 @@ class Launch:
         """Once the process has ended, raise if it never became the command."""
         with open(self._errors, "rb") as pipe:
             code = int(pipe.read() or 0)
+        if self._guard:
+            self._guard.finish()
+        if code == _NOT_CONFINED:
+            raise CannotContain("the kernel refused a seccomp filter")
         if code == errno.ENOENT:
             raise CannotStart(f"{self._program}: command not found.", 127)
         if code:
@@ -60,7 +70,7 @@ def _trace(pid: int, job: Job) -> str | None:
     if own.get("Seccomp", "0") != "0" and ptrace.is_fatal():
         return "ptrace was denied (by a seccomp filter)"
     try:
-        ptrace.seize(pid, kill_on_exit=not job.attached)
+        ptrace.seize(pid, kill_on_exit=not job.attached, filtered=bool(job.contained))
     except OSError as error:
         return f"ptrace was denied ({_denied_by(own) or reason(error)})"
     return None
@@ -75,11 +85,19 @@ def _denied_by(own_status: dict[str, str]) -> str | None:
     return "probably by a seccomp filter" if own_status.get("Seccomp", "0") != "0" else None
 
 
+def _confine(guard: Guard) -> bool:
+    with debug.ignoring(OSError):
+        guard.confine()
+        return True
+    return False
+
+
 def _become(
     job: Job,
     variables: dict[str, str],
     streams: Mapping[int, int],
     mask: Iterable[int],
+    guard: Guard | None,
     wait_end: int,
     error_end: int,
 ) -> NoReturn:
@@ -92,6 +110,9 @@ def _become(
         if job.stack_size:
             hard_limit = resource.getrlimit(resource.RLIMIT_STACK)[1]
             resource.setrlimit(resource.RLIMIT_STACK, (job.stack_size, hard_limit))
+        if guard and not _confine(guard):
+            os.write(error_end, b"%d" % _NOT_CONFINED)
+            os._exit(127)
         if job.directory:
             os.chdir(job.directory)
         for stream, descriptor in streams.items():

@@ -19,6 +19,7 @@ from pytest_torchcrash.record.model import Environment, Record, Target
 from pytest_torchcrash.runs import leftovers
 
 if TYPE_CHECKING:
+    from pytest_torchcrash.capture.guard import Guard
     from pytest_torchcrash.capture.record_writer import Background
     from pytest_torchcrash.capture.supervisor import FinishedJob
     from pytest_torchcrash.runs.supervisor_process import SupervisorProcess
@@ -147,6 +148,11 @@ def ask_versions(python: str) -> Target:
     from pytest_torchcrash.environments import inspection  # most short runs never come here
 
     return inspection.ask(python, {}, import_torch=False).target
+
+
+def guard_for(job: Job) -> "Guard | None":
+    """For the supervisor's process."""
+    return None
 
 
 def output_patterns() -> tuple[str, ...]:

@@ -15,7 +15,9 @@ _libc.ptrace.restype = ctypes.c_long
 
 IS_LINUX = sys.platform.startswith("linux")
 _WALL = 0x40000000 if IS_LINUX else 0
-_NT_PRSTATUS = 1
+_WNOTHREAD = 0x20000000
+_CALL_EXIT_STATUS = (signal.SIGTRAP | 0x80) << 8 | 0x7F
+NT_PRSTATUS, NT_ARM_SYSTEM_CALL = 1, 0x404
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
 _SIGINFO_SIZE = 128
 
@@ -45,26 +47,31 @@ _FAULT_CODES: dict[int, tuple[str, str]] = {
 class _Request(enum.IntEnum):
     CONT = 7
     DETACH = 17
+    SYSCALL = 24
     GETEVENTMSG = 0x4201
     GETSIGINFO = 0x4202
     GETREGSET = 0x4204
+    SETREGSET = 0x4205
     SEIZE = 0x4206
     INTERRUPT = 0x4207
     LISTEN = 0x4208
 
 
 class _Option(enum.IntFlag):
+    TRACESYSGOOD = 0x1
     TRACEFORK = 0x2
     TRACEVFORK = 0x4
     TRACECLONE = 0x8
     TRACEEXEC = 0x10
     TRACEEXIT = 0x40
+    TRACESECCOMP = 0x80
     EXITKILL = 0x100000
 
 
 class Event(enum.IntEnum):
-    """Why a thread reported. All but SIGNAL and GONE are the kernel's PTRACE_EVENT_* values."""
+    """Why a thread reported. The positive values are the kernel's PTRACE_EVENT_*."""
 
+    CALL_EXIT = -2
     GONE = -1
     SIGNAL = 0
     FORK = 1
@@ -72,6 +79,7 @@ class Event(enum.IntEnum):
     CLONE = 3
     EXEC = 4
     EXIT = 6
+    SECCOMP = 7
     STOP = 128
 
 
@@ -112,9 +120,17 @@ def _read(request: _Request, tid: int, size: int) -> bytes | None:
     return buffer.raw if _call(request, tid, data=ctypes.addressof(buffer)) else None
 
 
-def seize(pid: int, kill_on_exit: bool) -> None:
-    """Trace `pid` and everything it starts. Raises OSError where that is denied."""
-    options = sum(option for option in _Option if kill_on_exit or option is not _Option.EXITKILL)
+def seize(pid: int, kill_on_exit: bool, filtered: bool = False) -> None:
+    """Trace `pid` and everything it starts. Raises OSError where that is denied.
+
+    If it is `filtered`, it also stops at the calls that its seccomp filter names.
+    """
+    options = _Option.TRACEFORK | _Option.TRACEVFORK | _Option.TRACECLONE
+    options |= _Option.TRACEEXEC | _Option.TRACEEXIT
+    if kill_on_exit:
+        options |= _Option.EXITKILL
+    if filtered:
+        options |= _Option.TRACESECCOMP | _Option.TRACESYSGOOD
     _call(_Request.SEIZE, pid, data=options)
 
 
@@ -125,6 +141,10 @@ def seize_thread(tid: int) -> None:
 
 def resume(tid: int, signal_number: int = 0) -> None:
     _call(_Request.CONT, tid, data=signal_number)
+
+
+def resume_until_call_exit(tid: int) -> None:
+    _call(_Request.SYSCALL, tid)
 
 
 def listen(tid: int) -> None:
@@ -182,9 +202,15 @@ def register_set(tid: int) -> bytes | None:
         return handed_over[tid]
     buffer = ctypes.create_string_buffer(1024)
     iovec = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(buffer))
-    if not _call(_Request.GETREGSET, tid, _NT_PRSTATUS, ctypes.addressof(iovec)):
+    if not _call(_Request.GETREGSET, tid, NT_PRSTATUS, ctypes.addressof(iovec)):
         return None
     return buffer.raw[: iovec[1]]
+
+
+def set_registers(tid: int, raw: bytes, kind: int = NT_PRSTATUS) -> None:
+    buffer = ctypes.create_string_buffer(raw, len(raw))
+    iovec = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(raw))
+    _call(_Request.SETREGSET, tid, kind, ctypes.addressof(iovec))
 
 
 def siginfo(tid: int) -> Siginfo | None:
@@ -208,12 +234,23 @@ def parse_siginfo(raw: bytes) -> Siginfo:
 
 def poll() -> WaitStatus | None:
     """The next report from any traced thread or child, without waiting."""
+    return _report(os.WNOHANG)
+
+
+def wait_for_own() -> WaitStatus | None:
+    """The next report from what the calling thread traces. None once that is nothing."""
+    return _report(_WNOTHREAD)
+
+
+def _report(options: int) -> WaitStatus | None:
     try:
-        tid, status = os.waitpid(-1, os.WNOHANG | _WALL)
+        tid, status = os.waitpid(-1, options | _WALL)
     except ChildProcessError:
         return None
     if not tid:
         return None
+    if status == _CALL_EXIT_STATUS:
+        return WaitStatus(tid, status, Event.CALL_EXIT)
     return WaitStatus(tid, status, _EVENTS[status >> 16] if os.WIFSTOPPED(status) else Event.GONE)
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from pytest_torchcrash import debug
+from pytest_torchcrash.capture.guard import Guard
 from pytest_torchcrash.capture.linux import procfs, ptrace, signals
 from pytest_torchcrash.capture.linux.ptrace import Event, Siginfo
 from pytest_torchcrash.capture.tracing import inheritance, python_stacks, roles
@@ -25,8 +26,10 @@ _NEXT_SECONDS = 0.002  # stops come in bursts
 class Tracer:
     """`on_request` hears of each forwardable signal to the root, and may correct its sender."""
 
-    def __init__(self, tree: Tree, on_request: Callable[[Siginfo], Siginfo]) -> None:
-        self._tree = tree
+    def __init__(
+        self, tree: Tree, on_request: Callable[[Siginfo], Siginfo], guard: Guard | None = None
+    ) -> None:
+        self._tree, self._guard = tree, guard
         self._stops = Stops(tree)
         self._budget = Budget(tree)
         self._deaths = Deaths(tree, self._stops, self._budget, on_request, self._answer_others)
@@ -101,12 +104,17 @@ class Tracer:
                 return
 
     def _on_stop(self, stop: PtraceStop) -> None:
+        if self._guard and stop.event is Event.SECCOMP:
+            return self._guard.on_entry(stop.tid)
+        if self._guard and stop.event is Event.CALL_EXIT:
+            return self._guard.on_exit(stop.tid)
         is_signal = stop.event is Event.SIGNAL
         is_plain = stop.event is Event.STOP or (is_signal and stop.signal == signal.SIGCHLD)
         if self._recording and not is_plain and (node := self._tree.owners.get(stop.tid)):
             with _noting(node):
                 self._observe(stop, node)
-            if is_signal and not node.death and self._storms.is_too_much(node):
+            may_be_released = is_signal and not node.death and not self._guard
+            if may_be_released and self._storms.is_too_much(node):
                 self._storms.release(node, stop.tid, stop.signal)
                 return
         if stop.event is not Event.EXIT and ptrace.is_at_exit(stop.tid):

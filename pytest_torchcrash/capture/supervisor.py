@@ -15,6 +15,7 @@ from pytest_torchcrash import debug
 from pytest_torchcrash.capture import ending, recording
 from pytest_torchcrash.capture.follower import Follower
 from pytest_torchcrash.capture.forwarding import Forwarder
+from pytest_torchcrash.capture.guard import Guard
 from pytest_torchcrash.capture.hang_detector import HangDetector
 from pytest_torchcrash.capture.job import DEFAULT_GRACE, Job
 from pytest_torchcrash.capture.launch import Launch
@@ -53,12 +54,12 @@ class FinishedJob(NamedTuple):
     deliver: Callable[[], list[str]]
 
 
-def supervise(job: Job, background: Background) -> FinishedJob:
+def supervise(job: Job, background: Background, guard: Guard | None = None) -> FinishedJob:
     """Run the job to its end."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # where it is ignored, there is no status
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.AWAITED)
     try:
-        return _Supervisor(job, mask, background).run()
+        return _Supervisor(job, mask, background, guard).run()
     finally:
         while signals.wait(0):
             pass  # these were meant for the job
@@ -71,17 +72,23 @@ def load_readers() -> None:
 
 
 def _start(
-    job: Job, variables: dict[str, str], streams: dict[int, int], mask: set[int]
+    job: Job,
+    variables: dict[str, str],
+    streams: dict[int, int],
+    mask: set[int],
+    guard: Guard | None,
 ) -> "Launch | Fork":
     if not job.server:
-        return Launch(job, variables, streams, mask)
+        return Launch(job, variables, streams, mask, guard)
     from pytest_torchcrash.capture.fork_server import Fork
 
-    return Fork(job, streams)
+    return Fork(job, streams, guard)
 
 
 class _Supervisor:
-    def __init__(self, job: Job, mask: set[int], background: Background) -> None:
+    def __init__(
+        self, job: Job, mask: set[int], background: Background, guard: Guard | None
+    ) -> None:
         self._job = job
         # As they were given to us: Python may have added a locale to os.environ.
         variables = dict(procfs.variables(os.getpid()) or os.environ) | job.variables
@@ -91,7 +98,7 @@ class _Supervisor:
             job.attached,
             lambda: (*job.output_patterns, *background.output_patterns()),
         )
-        self._launch = launch = _start(job, variables, self._relay.streams, mask)
+        self._launch = launch = _start(job, variables, self._relay.streams, mask, guard)
         self._relay.close_streams()
         self._tree = Tree(launch.pid, job.command)
         self._forwarder = Forwarder(launch.pid, self._relay.last_signal)
@@ -102,7 +109,7 @@ class _Supervisor:
             self._follower = fallback = UntracedFollower(self._tree, launch.untraced)
             launch.go(fallback.variables(variables))
         else:
-            self._follower = Tracer(self._tree, self._forwarder.delivered)
+            self._follower = Tracer(self._tree, self._forwarder.delivered, guard)
             if job.server:  # there will be no exec to tell us
                 roles.on_program(self._tree.root, job.command, variables, job.command[0])
             launch.go({})

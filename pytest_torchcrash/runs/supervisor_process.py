@@ -129,9 +129,8 @@ def _serve(parent: int, log: int | None = None) -> None:
     # It starts as the warm-up does: after the supervisor has forked, and has blocked its signals.
     listener = threading.Thread(target=_follow_limits, args=(orders, job.limits), daemon=True)
     try:
-        finished = supervisor.supervise(
-            job, Background(start.ask_versions, start.output_patterns, listener.start)
-        )
+        background = Background(start.ask_versions, start.output_patterns, listener.start)
+        finished = supervisor.supervise(job, background, start.guard_for(job))
         store.save(finished.record, Path(job.folder))
         if (record := finished.with_gpus(native_lines.add(finished.record))) != finished.record:
             store.save(record, Path(job.folder))

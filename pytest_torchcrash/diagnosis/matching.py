@@ -52,7 +52,7 @@ def chosen(found: Sequence[Candidate]) -> Candidate | None:
     if first.confidence == "suspected":
         is_tied = any(_rarity(each) <= _rarity(first) for each in rest)
     else:
-        is_tied = first.mode.is_bundled and _strength(rest[0]) == _strength(first)
+        is_tied = _strength(rest[0]) == _strength(first)
     return None if is_tied else first
 
 
@@ -64,10 +64,8 @@ def _rarity(candidate: Candidate) -> int:
     return get_args(Frequency).index(candidate.rule.frequency)
 
 
-def _strength(candidate: Candidate) -> tuple[int, bool, int, int]:
-    # A project's modes may be older than `supersedes`, and rely on the longer rule winning.
-    length = 0 if candidate.mode.is_bundled else len(candidate.evidence)
-    return _doubt(candidate), candidate.mode.is_bundled, _rarity(candidate), -length
+def _strength(candidate: Candidate) -> tuple[int, bool, int]:
+    return _doubt(candidate), candidate.mode.is_bundled, _rarity(candidate)
 
 
 def _is_superseded(candidate: Candidate, found: Sequence[Candidate]) -> bool:

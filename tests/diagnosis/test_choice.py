@@ -38,6 +38,11 @@ def test_the_commoner_leads_however_long_the_others_rule_is(tmp_path):
     assert names(rare, mode(tmp_path, "usual"))[0] == "usual"
 
 
+def test_two_of_a_projects_modes_that_tie_are_both_shown_and_neither_is_chosen(tmp_path):
+    longer = mode(tmp_path, "longer", rule="error = ['shard', 'stale']")
+    assert names(mode(tmp_path, "shorter"), longer) == (None, ["shorter", "longer"])
+
+
 def test_modes_that_supersede_each_other_are_refused(tmp_path):
     pair = mode(tmp_path, "a", 'supersedes = ["b"]'), mode(tmp_path, "b", 'supersedes = ["a"]')
     with pytest.raises(TorchcrashError, match="leads in a circle"):

@@ -104,13 +104,14 @@ class Tracer:
                 return
 
     def _on_stop(self, stop: PtraceStop) -> None:
-        if self._guard and stop.event is Event.SECCOMP:
-            return self._guard.on_entry(stop.tid)
-        if self._guard and stop.event is Event.CALL_EXIT:
-            return self._guard.on_exit(stop.tid)
         is_signal = stop.event is Event.SIGNAL
         is_plain = stop.event is Event.STOP or (is_signal and stop.signal == signal.SIGCHLD)
-        if self._recording and not is_plain and (node := self._tree.owners.get(stop.tid)):
+        is_call = stop.event in (Event.SECCOMP, Event.CALL_EXIT)
+        if (
+            self._recording
+            and not (is_plain or is_call)
+            and (node := self._tree.owners.get(stop.tid))
+        ):
             with _noting(node):
                 self._observe(stop, node)
             may_be_released = is_signal and not node.death and not self._guard
@@ -124,6 +125,10 @@ class Tracer:
             self._root_is_stopped = by_job_control
         if by_job_control:
             ptrace.listen(stop.tid)
+        elif self._guard and stop.event is Event.SECCOMP:
+            self._guard.on_entry(stop.tid)
+        elif self._guard and stop.event is Event.CALL_EXIT:
+            self._guard.on_exit(stop.tid)
         else:
             ptrace.resume(stop.tid, stop.pending_signal)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.capture import ending, recording
+from pytest_torchcrash.capture import ending, late_signals, recording
 from pytest_torchcrash.capture.follower import Follower
 from pytest_torchcrash.capture.forwarding import Forwarder
 from pytest_torchcrash.capture.guard import Guard
@@ -55,14 +55,16 @@ class FinishedJob(NamedTuple):
 
 
 def supervise(job: Job, background: Background, guard: Guard | None = None) -> FinishedJob:
-    """Run the job to its end."""
+    """Run the job to its end. Signals that come after it are in `late_signals`, and end nothing."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # where it is ignored, there is no status
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.AWAITED)
     try:
-        return _Supervisor(job, mask, background, guard).run()
+        if late_signals.received():  # since an earlier job of this process
+            raise KeyboardInterrupt
+        finished = _Supervisor(job, mask, background, guard).run()
+        late_signals.catch()
+        return finished
     finally:
-        while signals.wait(0):
-            pass  # these were meant for the job
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
@@ -144,6 +146,8 @@ class _Supervisor:
         record = self._writer.close(pending)
         output = self._relay.finish()
         self._launch.check()
+        while arrival := signals.wait(0):  # these were meant for the job
+            self._on_signal(arrival, running=False)
         return FinishedJob(
             recording.with_output(record, before_grace or output, self._tree),
             pending.interpreter,

@@ -112,7 +112,7 @@ def _follow_limits(orders: Iterable[bytes], limits: Limits) -> None:
 
 
 def _serve(parent: int, log: int | None = None) -> None:
-    from pytest_torchcrash.capture import native_lines, supervisor
+    from pytest_torchcrash.capture import late_signals, native_lines, supervisor
     from pytest_torchcrash.capture.linux import ptrace
     from pytest_torchcrash.capture.record_writer import Background
     from pytest_torchcrash.runs import start
@@ -132,7 +132,10 @@ def _serve(parent: int, log: int | None = None) -> None:
         background = Background(start.ask_versions, start.output_patterns, listener.start)
         finished = supervisor.supervise(job, background, start.guard_for(job))
         store.save(finished.record, Path(job.folder))
-        if (record := finished.with_gpus(native_lines.add(finished.record))) != finished.record:
+        record = finished.record
+        with debug.ignoring(KeyboardInterrupt), late_signals.interruptible():
+            record = finished.with_gpus(native_lines.add(record))
+        if record != finished.record:
             store.save(record, Path(job.folder))
     except TorchcrashError as error:
         sys.exit(str(error))

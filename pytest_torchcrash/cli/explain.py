@@ -10,15 +10,10 @@ import click
 from pytest_torchcrash.capture import core
 from pytest_torchcrash.catalog import modes
 from pytest_torchcrash.cli.messages import say
-from pytest_torchcrash.diagnosis import (
-    Diagnosis,
-    diagnose,
-    diagnose_job,
-    jobs,
-    rules,
-    with_any_crash,
-)
-from pytest_torchcrash.diagnosis.jobs import HostSummary, Summarizer
+from pytest_torchcrash.diagnosis import Diagnosis, diagnose, diagnose_job, with_any_crash
+from pytest_torchcrash.diagnosis.modes import rules
+from pytest_torchcrash.diagnosis.ranks import jobs
+from pytest_torchcrash.diagnosis.ranks.jobs import HostSummary, Summarizer
 from pytest_torchcrash.logs import loading
 from pytest_torchcrash.logs.loading import Input, LoadOptions
 from pytest_torchcrash.record import store

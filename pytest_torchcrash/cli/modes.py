@@ -3,7 +3,7 @@
 import click
 
 from pytest_torchcrash.catalog import modes as catalog
-from pytest_torchcrash.diagnosis import rules
+from pytest_torchcrash.diagnosis.modes import rules
 from pytest_torchcrash.report.terminal import catalogue
 
 

@@ -32,7 +32,7 @@ def check_own_modes() -> None:
     """Report a mistake in a project's modes now, and not after the job has died."""
     if project.current_folder():
         from pytest_torchcrash.catalog import modes
-        from pytest_torchcrash.diagnosis import rules
+        from pytest_torchcrash.diagnosis.modes import rules
 
         rules.check(modes.known())
 

@@ -66,7 +66,8 @@ def _read_process(pid: int, seconds: float, out: Path) -> None:
     # Imported here, since the other form works on any system.
     from pytest_torchcrash.capture import attached
     from pytest_torchcrash.catalog import modes
-    from pytest_torchcrash.diagnosis import by_job, rules
+    from pytest_torchcrash.diagnosis import by_job
+    from pytest_torchcrash.diagnosis.modes import rules
     from pytest_torchcrash.environments import record_versions
     from pytest_torchcrash.runs import snapshot as saving
 

@@ -14,29 +14,22 @@ from msgspec.structs import replace
 from pytest_torchcrash import debug
 from pytest_torchcrash.catalog import modes as catalogue
 from pytest_torchcrash.catalog.modes import Mode
-from pytest_torchcrash.diagnosis import (
-    blame,
-    collateral,
-    earlier,
-    jobs,
-    matching,
-    members,
-    responsibility,
-    signature,
-)
 from pytest_torchcrash.diagnosis import chain as chains
-from pytest_torchcrash.diagnosis.blame import Blame
+from pytest_torchcrash.diagnosis import collateral, earlier, signature
 from pytest_torchcrash.diagnosis.chain import Chain
 from pytest_torchcrash.diagnosis.collateral import Collateral
 from pytest_torchcrash.diagnosis.earlier import Survived
-from pytest_torchcrash.diagnosis.events import Events
-from pytest_torchcrash.diagnosis.facts import Case
-from pytest_torchcrash.diagnosis.failure import Failure, label
-from pytest_torchcrash.diagnosis.jobs import HostSummary, Summarizer
-from pytest_torchcrash.diagnosis.matching import Candidate
-from pytest_torchcrash.diagnosis.members import HostTrails
-from pytest_torchcrash.diagnosis.responsibility import Responsibility
-from pytest_torchcrash.diagnosis.standings import Weight
+from pytest_torchcrash.diagnosis.modes import matching, responsibility
+from pytest_torchcrash.diagnosis.modes.facts import Case
+from pytest_torchcrash.diagnosis.modes.matching import Candidate
+from pytest_torchcrash.diagnosis.modes.responsibility import Responsibility
+from pytest_torchcrash.diagnosis.ranks import blame, jobs, members
+from pytest_torchcrash.diagnosis.ranks.blame import Blame
+from pytest_torchcrash.diagnosis.ranks.jobs import HostSummary, Summarizer
+from pytest_torchcrash.diagnosis.ranks.members import HostTrails
+from pytest_torchcrash.diagnosis.ranks.standings import Weight
+from pytest_torchcrash.graph.events import Events
+from pytest_torchcrash.graph.failure import Failure, label
 from pytest_torchcrash.record.exceptions import BESIDE_MAIN
 from pytest_torchcrash.record.model import Outcome, Record
 

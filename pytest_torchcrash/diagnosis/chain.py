@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_torchcrash.diagnosis import failure as failures
-from pytest_torchcrash.diagnosis import histories, members
-from pytest_torchcrash.diagnosis.blame import Blame
-from pytest_torchcrash.diagnosis.divergence import Divergence
-from pytest_torchcrash.diagnosis.events import Events
-from pytest_torchcrash.diagnosis.failure import Failure
-from pytest_torchcrash.diagnosis.histories import Histories
-from pytest_torchcrash.diagnosis.jobs import HostSummary
-from pytest_torchcrash.diagnosis.laggards import Laggard
-from pytest_torchcrash.diagnosis.members import HostTrails
-from pytest_torchcrash.diagnosis.standings import WAITING, Standing, Weight
-from pytest_torchcrash.diagnosis.trails import End, Trail
+from pytest_torchcrash.diagnosis.ranks import histories, members
+from pytest_torchcrash.diagnosis.ranks.blame import Blame
+from pytest_torchcrash.diagnosis.ranks.divergence import Divergence
+from pytest_torchcrash.diagnosis.ranks.histories import Histories
+from pytest_torchcrash.diagnosis.ranks.jobs import HostSummary
+from pytest_torchcrash.diagnosis.ranks.laggards import Laggard
+from pytest_torchcrash.diagnosis.ranks.members import HostTrails
+from pytest_torchcrash.diagnosis.ranks.standings import WAITING, Standing, Weight
+from pytest_torchcrash.graph import failure as failures
+from pytest_torchcrash.graph.events import Events
+from pytest_torchcrash.graph.failure import Failure
+from pytest_torchcrash.graph.trails import End, Trail
 from pytest_torchcrash.record.collectives import Collectives
 from pytest_torchcrash.record.model import Process, Record
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pytest_torchcrash.diagnosis.chain import Chain
-from pytest_torchcrash.diagnosis.events import Events
-from pytest_torchcrash.diagnosis.failure import end_time
+from pytest_torchcrash.graph.events import Events
+from pytest_torchcrash.graph.failure import end_time
 from pytest_torchcrash.knowledge import lost_peers
 from pytest_torchcrash.record.model import Process
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pytest_torchcrash.diagnosis import blame, members, printed, standings, trails
-from pytest_torchcrash.diagnosis import failure as failures
 from pytest_torchcrash.diagnosis.chain import Chain
-from pytest_torchcrash.diagnosis.events import Events
-from pytest_torchcrash.diagnosis.failure import Failure
-from pytest_torchcrash.diagnosis.family import is_python
+from pytest_torchcrash.diagnosis.ranks import blame, members, standings
+from pytest_torchcrash.graph import failure as failures
+from pytest_torchcrash.graph import printed, trails
+from pytest_torchcrash.graph.events import Events
+from pytest_torchcrash.graph.failure import Failure
+from pytest_torchcrash.graph.family import is_python
 from pytest_torchcrash.knowledge import lost_peers
 from pytest_torchcrash.record.exceptions import Traceback
 from pytest_torchcrash.record.model import Process, Record

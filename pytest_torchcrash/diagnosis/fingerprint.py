@@ -5,7 +5,8 @@ import re
 import msgspec
 from msgspec.structs import replace
 
-from pytest_torchcrash.diagnosis import Diagnosis, printed
+from pytest_torchcrash.diagnosis import Diagnosis
+from pytest_torchcrash.graph import printed
 from pytest_torchcrash.record.model import Outcome, Role
 
 # What differs from run to run: paths in scratch folders, addresses and pids.

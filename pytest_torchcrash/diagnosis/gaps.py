@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from pytest_torchcrash.diagnosis import printed
-from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.graph import printed
+from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.knowledge import frames, lost_peers
 from pytest_torchcrash.record.exceptions import Traceback
 from pytest_torchcrash.record.model import Record

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.knowledge import frames
 from pytest_torchcrash.knowledge.frames import NativeKind, PythonKind
 from pytest_torchcrash.record.model import Thread

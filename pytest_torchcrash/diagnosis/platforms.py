@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.record.model import Record
 
 Platform = Literal["linux", "macos", "windows"]

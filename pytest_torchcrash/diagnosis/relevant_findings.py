@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.knowledge import frames
 from pytest_torchcrash.record.model import DoctorFinding, Record
 

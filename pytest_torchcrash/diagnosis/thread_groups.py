@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_torchcrash.diagnosis import places
-from pytest_torchcrash.diagnosis.failure import main_thread
 from pytest_torchcrash.diagnosis.places import Place
+from pytest_torchcrash.graph.failure import main_thread
 from pytest_torchcrash.knowledge import launchers, waits
 from pytest_torchcrash.knowledge.waits import Wait
 from pytest_torchcrash.record.model import Process, Record, Thread

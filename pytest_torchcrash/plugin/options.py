@@ -13,7 +13,7 @@ from typing import Any, cast, get_args
 import pytest
 
 from pytest_torchcrash.catalog import modes, project
-from pytest_torchcrash.diagnosis import rules
+from pytest_torchcrash.diagnosis.modes import rules
 from pytest_torchcrash.environments import inspection, project_requirements, request, sources
 from pytest_torchcrash.environments.interpreter import Cuda
 from pytest_torchcrash.environments.uv import without_credentials

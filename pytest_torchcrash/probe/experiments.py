@@ -11,7 +11,7 @@ from pytest_torchcrash.catalog.probes import (
     Probe,
 )
 from pytest_torchcrash.diagnosis import Diagnosis
-from pytest_torchcrash.diagnosis.failure import is_overflow
+from pytest_torchcrash.graph.failure import is_overflow
 
 _FOR_CORRUPTION = (MALLOC_CHECKS, "PYTHONMALLOC=debug", "sparse invariants", "OMP_NUM_THREADS=1")
 _FOR_KERNELS = ("CUDA_LAUNCH_BLOCKING=1", "PYTORCH_NO_CUDA_MEMORY_CACHING=1")

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from packaging.utils import canonicalize_name
 
 from pytest_torchcrash.diagnosis import Diagnosis, signature
-from pytest_torchcrash.diagnosis.failure import Failure
 from pytest_torchcrash.environments.interpreter import Interpreter
+from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.knowledge import frames
 from pytest_torchcrash.record.symbols import shorten
 from pytest_torchcrash.reduce import REMARK

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from pytest_torchcrash.diagnosis import places
 from pytest_torchcrash.diagnosis.chain import Chain
-from pytest_torchcrash.diagnosis.failure import Failure, main_thread
-from pytest_torchcrash.diagnosis.family import Family
-from pytest_torchcrash.diagnosis.standings import State, Weight
-from pytest_torchcrash.diagnosis.trails import End
+from pytest_torchcrash.diagnosis.ranks.standings import State, Weight
+from pytest_torchcrash.graph.failure import Failure, main_thread
+from pytest_torchcrash.graph.family import Family
+from pytest_torchcrash.graph.trails import End
 from pytest_torchcrash.knowledge import waits
 from pytest_torchcrash.knowledge.collectives import POINT_TO_POINT
 from pytest_torchcrash.knowledge.waits import Wait

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from pytest_torchcrash import redaction
 from pytest_torchcrash.catalog.modes import Mode, reading_order
-from pytest_torchcrash.diagnosis import Diagnosis, diagnose, diagnose_job, jobs, with_any_crash
-from pytest_torchcrash.diagnosis.jobs import Summarizer
-from pytest_torchcrash.diagnosis.rules import Rule
+from pytest_torchcrash.diagnosis import Diagnosis, diagnose, diagnose_job, with_any_crash
+from pytest_torchcrash.diagnosis.modes.rules import Rule
+from pytest_torchcrash.diagnosis.ranks import jobs
+from pytest_torchcrash.diagnosis.ranks.jobs import Summarizer
 from pytest_torchcrash.probe.result import ProbeResult
 from pytest_torchcrash.record.model import Record, Target
 from pytest_torchcrash.reduce import REMARK

@@ -1,10 +1,10 @@
 """A failure's context: who killed it, what was running out, and what other hosts saw."""
 
 from pytest_torchcrash.diagnosis import Diagnosis
-from pytest_torchcrash.diagnosis.blame import SKEW_SECONDS
 from pytest_torchcrash.diagnosis.chain import Chain, Side
-from pytest_torchcrash.diagnosis.failure import NEARLY_FULL, Failure, end_time
-from pytest_torchcrash.diagnosis.standings import ECHOES, Standing, Weight
+from pytest_torchcrash.diagnosis.ranks.blame import SKEW_SECONDS
+from pytest_torchcrash.diagnosis.ranks.standings import ECHOES, Standing, Weight
+from pytest_torchcrash.graph.failure import NEARLY_FULL, Failure, end_time
 from pytest_torchcrash.knowledge import launchers, schedulers
 from pytest_torchcrash.logs.formats import gpus
 from pytest_torchcrash.record.model import Gpu, Process, Record, Resources, Signal

@@ -4,10 +4,11 @@ import itertools
 import re
 from collections.abc import Iterable
 
-from pytest_torchcrash.diagnosis import Diagnosis, printed
+from pytest_torchcrash.diagnosis import Diagnosis
 from pytest_torchcrash.diagnosis.collateral import Collateral
-from pytest_torchcrash.diagnosis.failure import DEEP, Failure, is_overflow, main_thread
-from pytest_torchcrash.diagnosis.standings import Weight
+from pytest_torchcrash.diagnosis.ranks.standings import Weight
+from pytest_torchcrash.graph import printed
+from pytest_torchcrash.graph.failure import DEEP, Failure, is_overflow, main_thread
 from pytest_torchcrash.knowledge import frames, launchers, schedulers
 from pytest_torchcrash.knowledge.schedulers import Ending
 from pytest_torchcrash.logs import flight_dumps

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from pytest_torchcrash.catalog.expectations import satisfies
 from pytest_torchcrash.diagnosis import Diagnosis, gaps, operators, relevant_findings
 from pytest_torchcrash.diagnosis.chain import Chain
-from pytest_torchcrash.diagnosis.failure import Failure
-from pytest_torchcrash.diagnosis.matching import Candidate
-from pytest_torchcrash.diagnosis.trails import End
+from pytest_torchcrash.diagnosis.modes.matching import Candidate
+from pytest_torchcrash.graph.failure import Failure
+from pytest_torchcrash.graph.trails import End
 from pytest_torchcrash.knowledge import frames, lost_peers, waits
 from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.logs import flight_dumps

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pytest_torchcrash.diagnosis.failure import Failure, main_thread
+from pytest_torchcrash.graph.failure import Failure, main_thread
 from pytest_torchcrash.knowledge import frames
 from pytest_torchcrash.knowledge.frames import NativeKind
 from pytest_torchcrash.record.model import Record, Thread

@@ -1,6 +1,6 @@
 """What an unfinished record suggests, where nothing in it has failed."""
 
-from pytest_torchcrash.diagnosis.failure import NEARLY_FULL
+from pytest_torchcrash.graph.failure import NEARLY_FULL
 from pytest_torchcrash.record.model import MemorySample, Record
 from pytest_torchcrash.report import describe
 from pytest_torchcrash.report.context import size

@@ -7,8 +7,8 @@ import urllib.parse
 from typing import NamedTuple
 
 from pytest_torchcrash.diagnosis import Diagnosis, gaps, platforms
-from pytest_torchcrash.diagnosis.failure import Failure
-from pytest_torchcrash.diagnosis.standings import ECHOES, Weight
+from pytest_torchcrash.diagnosis.ranks.standings import ECHOES, Weight
+from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.knowledge import frames, hints, launchers, lost_peers, packages, waits
 from pytest_torchcrash.knowledge.frames import NativeKind, PythonKind
 from pytest_torchcrash.knowledge.waits import Wait

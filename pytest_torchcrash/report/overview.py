@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pytest_torchcrash.diagnosis import Diagnosis, signature
-from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.knowledge import packages
 from pytest_torchcrash.record.model import Record, Target
 from pytest_torchcrash.report import describe, findings, next_steps, probes, sources, text

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from pytest_torchcrash.diagnosis.chain import Chain, Side
-from pytest_torchcrash.diagnosis.divergence import Branch, Divergence
-from pytest_torchcrash.diagnosis.laggards import DEFAULT_GROUP, Laggard
-from pytest_torchcrash.diagnosis.standings import WAITING, State, Weight
+from pytest_torchcrash.diagnosis.ranks.divergence import Branch, Divergence
+from pytest_torchcrash.diagnosis.ranks.laggards import DEFAULT_GROUP, Laggard
+from pytest_torchcrash.diagnosis.ranks.standings import WAITING, State, Weight
 from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.record.model import Record, Thread
 from pytest_torchcrash.record.stack import PythonFrame

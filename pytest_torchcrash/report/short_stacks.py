@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from pytest_torchcrash.diagnosis.failure import DEEP
+from pytest_torchcrash.graph.failure import DEEP
 from pytest_torchcrash.knowledge import frames
 from pytest_torchcrash.knowledge.frames import NativeKind, PythonKind
 from pytest_torchcrash.record.model import Record, Thread

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from pytest_torchcrash.catalog.expectations import Expectation
 from pytest_torchcrash.catalog.tables import several
 from pytest_torchcrash.diagnosis import Diagnosis, crashes, other_readings
-from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.knowledge import frames
 from pytest_torchcrash.record.symbols import shorten
 from pytest_torchcrash.suite.changes import Comparison

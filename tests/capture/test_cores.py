@@ -23,8 +23,8 @@ from pytest_torchcrash.capture import core
 from pytest_torchcrash.capture.core import limits
 from pytest_torchcrash.capture.core.dump import Dump
 from pytest_torchcrash.diagnosis import diagnose
-from pytest_torchcrash.diagnosis.failure import is_overflow
 from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.graph.failure import is_overflow
 from pytest_torchcrash.logs import loading
 from pytest_torchcrash.logs.input import cores
 from pytest_torchcrash.record import store

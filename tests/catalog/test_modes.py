@@ -3,7 +3,8 @@ import re
 import pytest
 
 from pytest_torchcrash.catalog import modes, scripts
-from pytest_torchcrash.diagnosis import diagnose, rules
+from pytest_torchcrash.diagnosis import diagnose
+from pytest_torchcrash.diagnosis.modes import rules
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.logs import reading
 

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from pytest_torchcrash.diagnosis import diagnose
-from pytest_torchcrash.diagnosis.trails import End
+from pytest_torchcrash.graph.trails import End
 from pytest_torchcrash.logs import reading
 from pytest_torchcrash.report import summary_json, terminal
 

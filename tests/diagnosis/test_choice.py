@@ -3,7 +3,8 @@
 import pytest
 
 from pytest_torchcrash.catalog import modes
-from pytest_torchcrash.diagnosis import diagnose, rules
+from pytest_torchcrash.diagnosis import diagnose
+from pytest_torchcrash.diagnosis.modes import rules
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.logs import reading
 

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_torchcrash.diagnosis import divergence, laggards
+from pytest_torchcrash.diagnosis.ranks import divergence, laggards
 from pytest_torchcrash.knowledge.collectives import GroupSetup, RecorderEntry, gather
 from pytest_torchcrash.record.collectives import read_members, write_members
 from pytest_torchcrash.record.stack import PythonFrame

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from pytest_torchcrash.diagnosis import diagnose
-from pytest_torchcrash.diagnosis.trails import End
+from pytest_torchcrash.graph.trails import End
 from pytest_torchcrash.knowledge import waits
 from pytest_torchcrash.knowledge.waits import Wait
 from pytest_torchcrash.record.model import Thread

@@ -9,13 +9,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.diagnosis import diagnose, missing_names, relevant_findings
-from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.diagnosis import diagnose, relevant_findings
+from pytest_torchcrash.diagnosis.modes import missing_names
 from pytest_torchcrash.encoding import encodable
 from pytest_torchcrash.environments import doctor
 from pytest_torchcrash.environments.doctor import clashes, machine
 from pytest_torchcrash.environments.doctor.installation import Installation
 from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import DoctorFinding, Record
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_torchcrash.diagnosis import initializers
-from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.diagnosis.modes import initializers
 from pytest_torchcrash.environments.doctor import linking
 from pytest_torchcrash.environments.doctor.installation import Installation
+from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.knowledge.frames import NativeKind
 from pytest_torchcrash.record.model import DoctorFinding, Record
 from pytest_torchcrash.record.stack import NativeFrame

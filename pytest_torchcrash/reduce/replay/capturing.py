@@ -11,7 +11,7 @@ import msgspec
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.diagnosis import Diagnosis, operators, signature
-from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.injected import operator_watch
 from pytest_torchcrash.knowledge import frames
 from pytest_torchcrash.record.stack import NativeFrame

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pytest_torchcrash.diagnosis import Diagnosis
-from pytest_torchcrash.diagnosis.histories import RankHistory
+from pytest_torchcrash.diagnosis.ranks.histories import RankHistory
 from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.record.collectives import Call
 from pytest_torchcrash.report import chain as chains

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pytest_torchcrash.diagnosis import Diagnosis
-from pytest_torchcrash.diagnosis.failure import main_thread
+from pytest_torchcrash.graph.failure import main_thread
 from pytest_torchcrash.knowledge import source
 from pytest_torchcrash.record.model import Process, Thread
 from pytest_torchcrash.report import describe, full_stacks, terminal

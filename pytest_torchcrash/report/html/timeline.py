@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from pytest_torchcrash.diagnosis import Diagnosis
-from pytest_torchcrash.diagnosis.failure import end_time
+from pytest_torchcrash.graph.failure import end_time
 from pytest_torchcrash.report import overview, text
 from pytest_torchcrash.report.html import process_rows
 

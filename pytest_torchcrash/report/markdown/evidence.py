@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_torchcrash.diagnosis import Diagnosis
-from pytest_torchcrash.diagnosis.failure import main_thread
+from pytest_torchcrash.graph.failure import main_thread
 from pytest_torchcrash.record.model import Process, Record, Thread
 from pytest_torchcrash.report import (
     describe,

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pytest_torchcrash.diagnosis import Diagnosis, with_any_crash
-from pytest_torchcrash.diagnosis.failure import Failure, main_thread
+from pytest_torchcrash.graph.failure import Failure, main_thread
 from pytest_torchcrash.record.model import Record, Thread
 from pytest_torchcrash.report import describe, findings, full_stacks, ranks, short_stacks, text
 from pytest_torchcrash.report.text import labelled

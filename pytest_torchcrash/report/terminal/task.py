@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pytest_torchcrash.diagnosis import Diagnosis
-from pytest_torchcrash.diagnosis.standings import Weight
+from pytest_torchcrash.diagnosis.ranks.standings import Weight
 from pytest_torchcrash.knowledge import schedulers
 from pytest_torchcrash.knowledge.schedulers import Ending
 from pytest_torchcrash.report import describe, text

@@ -6,9 +6,9 @@ from typing import get_args
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.catalog.modes import Frequency, Mode
-from pytest_torchcrash.diagnosis import rules
-from pytest_torchcrash.diagnosis.facts import Case, Fact, Reason
-from pytest_torchcrash.diagnosis.rules import Conditions, Confidence, Rule
+from pytest_torchcrash.diagnosis.modes import rules
+from pytest_torchcrash.diagnosis.modes.facts import Case, Fact, Reason
+from pytest_torchcrash.diagnosis.modes.rules import Conditions, Confidence, Rule
 
 _MAX_VALUE = 300  # characters that advice quotes
 

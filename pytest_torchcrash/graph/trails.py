@@ -5,9 +5,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.diagnosis import endings, waiting, wakers
-from pytest_torchcrash.diagnosis.events import Events
-from pytest_torchcrash.diagnosis.failure import Failure, is_old, label, main_thread
+from pytest_torchcrash.graph import endings, waiting, wakers
+from pytest_torchcrash.graph.events import Events
+from pytest_torchcrash.graph.failure import Failure, is_old, label, main_thread
 from pytest_torchcrash.knowledge import lost_peers, waits
 from pytest_torchcrash.knowledge.waits import Wait
 from pytest_torchcrash.record.model import Process

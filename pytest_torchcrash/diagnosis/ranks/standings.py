@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.diagnosis import places
-from pytest_torchcrash.diagnosis.events import Events
-from pytest_torchcrash.diagnosis.failure import Failure, called_exit, end_time, main_thread
-from pytest_torchcrash.diagnosis.family import is_rank
-from pytest_torchcrash.diagnosis.members import Member, cause_of
 from pytest_torchcrash.diagnosis.places import Place
-from pytest_torchcrash.diagnosis.trails import End
+from pytest_torchcrash.diagnosis.ranks.members import Member, cause_of
+from pytest_torchcrash.graph.events import Events
+from pytest_torchcrash.graph.failure import Failure, called_exit, end_time, main_thread
+from pytest_torchcrash.graph.family import is_rank
+from pytest_torchcrash.graph.trails import End
 from pytest_torchcrash.knowledge import frames, launchers, lost_peers, schedulers, source
 from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.knowledge.schedulers import Ending

@@ -2,10 +2,10 @@
 
 import re
 
-from pytest_torchcrash.diagnosis import child_reports, printed
-from pytest_torchcrash.diagnosis.events import Events
-from pytest_torchcrash.diagnosis.failure import Failure, called_exit, end_time
-from pytest_torchcrash.diagnosis.family import is_from_multiprocessing, is_python, is_rank
+from pytest_torchcrash.graph import child_reports, printed
+from pytest_torchcrash.graph.events import Events
+from pytest_torchcrash.graph.failure import Failure, called_exit, end_time
+from pytest_torchcrash.graph.family import is_from_multiprocessing, is_python, is_rank
 from pytest_torchcrash.knowledge import launchers, lost_peers
 from pytest_torchcrash.record.exceptions import Traceback
 from pytest_torchcrash.record.model import Process

@@ -3,8 +3,8 @@
 import math
 import re
 
-from pytest_torchcrash.diagnosis.failure import called_exit, end_time, main_thread
-from pytest_torchcrash.diagnosis.family import Family, is_from_multiprocessing, is_python, is_rank
+from pytest_torchcrash.graph.failure import called_exit, end_time, main_thread
+from pytest_torchcrash.graph.family import Family, is_from_multiprocessing, is_python, is_rank
 from pytest_torchcrash.knowledge import launchers, lost_peers, waits
 from pytest_torchcrash.knowledge.frames import NativeKind, PythonKind
 from pytest_torchcrash.logs import progress

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from pytest_torchcrash.diagnosis import initializers
-from pytest_torchcrash.diagnosis.facts.kinds import AtLeast, Case, Described, Flag, Searched
-from pytest_torchcrash.diagnosis.failure import is_overflow
+from pytest_torchcrash.diagnosis.modes import initializers
+from pytest_torchcrash.diagnosis.modes.facts.kinds import AtLeast, Case, Described, Flag, Searched
+from pytest_torchcrash.graph.failure import is_overflow
 from pytest_torchcrash.knowledge import frames as known
 from pytest_torchcrash.knowledge.frames import NativeKind, PythonKind
 from pytest_torchcrash.record.model import Thread

@@ -4,10 +4,10 @@ import functools
 import re
 from typing import Literal
 
-from pytest_torchcrash.diagnosis import failure as failures
-from pytest_torchcrash.diagnosis import printed
-from pytest_torchcrash.diagnosis.failure import Failure
-from pytest_torchcrash.diagnosis.family import Family
+from pytest_torchcrash.graph import failure as failures
+from pytest_torchcrash.graph import printed
+from pytest_torchcrash.graph.failure import Failure
+from pytest_torchcrash.graph.family import Family
 from pytest_torchcrash.knowledge import lost_peers, waits
 from pytest_torchcrash.knowledge.frames import NativeKind
 from pytest_torchcrash.knowledge.waits import Wait

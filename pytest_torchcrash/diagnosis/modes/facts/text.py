@@ -1,7 +1,8 @@
 """What the job said."""
 
-from pytest_torchcrash.diagnosis import missing_names, printed
-from pytest_torchcrash.diagnosis.facts.kinds import Case, Described, Searched
+from pytest_torchcrash.diagnosis.modes import missing_names
+from pytest_torchcrash.diagnosis.modes.facts.kinds import Case, Described, Searched
+from pytest_torchcrash.graph import printed
 from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.logs.formats import tracebacks
 

@@ -2,7 +2,7 @@
 
 import re
 
-from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.knowledge import source, waits
 from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.knowledge.waits import Wait

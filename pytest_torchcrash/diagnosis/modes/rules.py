@@ -10,7 +10,7 @@ import msgspec
 from pytest_torchcrash.catalog import modes, tables
 from pytest_torchcrash.catalog.modes import MODE_FILE, Mode
 from pytest_torchcrash.catalog.tables import Table
-from pytest_torchcrash.diagnosis.facts import FACTS, Fact
+from pytest_torchcrash.diagnosis.modes.facts import FACTS, Fact
 from pytest_torchcrash.errors import TorchcrashError, suggestion
 
 Confidence = Literal["certain", "likely", "suspected"]

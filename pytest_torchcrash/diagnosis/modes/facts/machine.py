@@ -3,8 +3,8 @@
 from typing import get_args
 
 from pytest_torchcrash.diagnosis import platforms, relevant_findings
-from pytest_torchcrash.diagnosis.facts.kinds import Case, Described, Flag, Searched, Word
-from pytest_torchcrash.diagnosis.failure import NEARLY_FULL
+from pytest_torchcrash.diagnosis.modes.facts.kinds import Case, Described, Flag, Searched, Word
+from pytest_torchcrash.graph.failure import NEARLY_FULL
 from pytest_torchcrash.knowledge import schedulers, xids
 from pytest_torchcrash.knowledge.schedulers import Ending
 

@@ -1,7 +1,7 @@
 """Who could end a wait on a socket or in an event loop. It may well be nothing in the job."""
 
-from pytest_torchcrash.diagnosis.events import Events
-from pytest_torchcrash.diagnosis.failure import Failure, hanging, is_old, is_there
+from pytest_torchcrash.graph.events import Events
+from pytest_torchcrash.graph.failure import Failure, hanging, is_old, is_there
 from pytest_torchcrash.knowledge import waits
 from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.knowledge.waits import Wait

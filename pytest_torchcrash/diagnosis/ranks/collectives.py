@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from pytest_torchcrash.diagnosis.chain import Chain
-from pytest_torchcrash.diagnosis.failure import Failure, hanging, main_thread
-from pytest_torchcrash.diagnosis.standings import WAITING, State
+from pytest_torchcrash.diagnosis.ranks.standings import WAITING, State
+from pytest_torchcrash.graph.failure import Failure, hanging, main_thread
 from pytest_torchcrash.knowledge import lost_peers
 from pytest_torchcrash.knowledge.collectives import POINT_TO_POINT
 from pytest_torchcrash.knowledge.frames import PythonKind

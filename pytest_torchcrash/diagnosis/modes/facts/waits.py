@@ -1,10 +1,10 @@
 """What the failure waited for, and who waited for it."""
 
-from pytest_torchcrash.diagnosis.facts import stacks
-from pytest_torchcrash.diagnosis.facts.kinds import Case, Described, Flag, Searched, Word
-from pytest_torchcrash.diagnosis.failure import Failure
-from pytest_torchcrash.diagnosis.family import Family
-from pytest_torchcrash.diagnosis.trails import End
+from pytest_torchcrash.diagnosis.modes.facts import stacks
+from pytest_torchcrash.diagnosis.modes.facts.kinds import Case, Described, Flag, Searched, Word
+from pytest_torchcrash.graph.failure import Failure
+from pytest_torchcrash.graph.family import Family
+from pytest_torchcrash.graph.trails import End
 from pytest_torchcrash.knowledge import frames, waits
 from pytest_torchcrash.knowledge.waits import Wait
 from pytest_torchcrash.record.model import Thread

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from pytest_torchcrash.diagnosis.divergence import Divergence
+from pytest_torchcrash.diagnosis.ranks.divergence import Divergence
 from pytest_torchcrash.record.collectives import Call, Collectives, Group
 
 _SHOWN, _AFTER_PARTING = 8, 4

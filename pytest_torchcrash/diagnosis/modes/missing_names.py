@@ -5,7 +5,7 @@ import re
 import sys
 from typing import NamedTuple
 
-from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.record.stack import PythonFrame
 
 _NAME = re.compile(

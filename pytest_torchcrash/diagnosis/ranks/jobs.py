@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_torchcrash.diagnosis import members, standings
-from pytest_torchcrash.diagnosis.blame import SKEW_SECONDS
-from pytest_torchcrash.diagnosis.events import Events
-from pytest_torchcrash.diagnosis.members import HostTrails
-from pytest_torchcrash.diagnosis.standings import Standing, Weight
+from pytest_torchcrash.diagnosis.ranks import members, standings
+from pytest_torchcrash.diagnosis.ranks.blame import SKEW_SECONDS
+from pytest_torchcrash.diagnosis.ranks.members import HostTrails
+from pytest_torchcrash.diagnosis.ranks.standings import Standing, Weight
+from pytest_torchcrash.graph.events import Events
 from pytest_torchcrash.knowledge import launchers
 from pytest_torchcrash.record.collectives import Collectives
 from pytest_torchcrash.record.model import Record, Thread

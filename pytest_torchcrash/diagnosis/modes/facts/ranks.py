@@ -3,11 +3,11 @@
 import re
 from typing import get_args
 
-from pytest_torchcrash.diagnosis import collectives
-from pytest_torchcrash.diagnosis.blame import FEW_COLLECTIVES
-from pytest_torchcrash.diagnosis.collectives import Mismatch
-from pytest_torchcrash.diagnosis.facts.kinds import Case, Described, Flag, Searched, Word
-from pytest_torchcrash.diagnosis.standings import State, Weight
+from pytest_torchcrash.diagnosis.modes.facts.kinds import Case, Described, Flag, Searched, Word
+from pytest_torchcrash.diagnosis.ranks import collectives
+from pytest_torchcrash.diagnosis.ranks.blame import FEW_COLLECTIVES
+from pytest_torchcrash.diagnosis.ranks.collectives import Mismatch
+from pytest_torchcrash.diagnosis.ranks.standings import State, Weight
 
 _COUNTED = re.compile(r"world_size=(\d{1,9}), (?:worker_count|num_workers_joined)=(\d{1,9})")
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_torchcrash.diagnosis import matching
 from pytest_torchcrash.diagnosis.chain import Chain
-from pytest_torchcrash.diagnosis.matching import Candidate
-from pytest_torchcrash.diagnosis.trails import End
+from pytest_torchcrash.diagnosis.modes import matching
+from pytest_torchcrash.diagnosis.modes.matching import Candidate
+from pytest_torchcrash.graph.trails import End
 from pytest_torchcrash.knowledge import frames, hints
 from pytest_torchcrash.record.model import Record
 

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from pytest_torchcrash.diagnosis import endings, trails
-from pytest_torchcrash.diagnosis.events import Events
-from pytest_torchcrash.diagnosis.failure import Failure, end_time, hanging, main_thread
-from pytest_torchcrash.diagnosis.family import is_rank
-from pytest_torchcrash.diagnosis.trails import End, Trail
+from pytest_torchcrash.graph import endings, trails
+from pytest_torchcrash.graph.events import Events
+from pytest_torchcrash.graph.failure import Failure, end_time, hanging, main_thread
+from pytest_torchcrash.graph.family import is_rank
+from pytest_torchcrash.graph.trails import End, Trail
 from pytest_torchcrash.knowledge import waits
 from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.record.model import Process, Record, Thread

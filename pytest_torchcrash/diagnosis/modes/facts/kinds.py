@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from pytest_torchcrash.catalog import tables
 from pytest_torchcrash.catalog.expectations import Words
 from pytest_torchcrash.diagnosis.chain import Chain
-from pytest_torchcrash.diagnosis.failure import Failure
+from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.knowledge.frames import native_text
 from pytest_torchcrash.record.model import Outcome, Record
 from pytest_torchcrash.record.stack import NativeFrame

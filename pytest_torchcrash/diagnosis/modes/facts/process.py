@@ -3,9 +3,9 @@
 from typing import get_args
 
 from pytest_torchcrash.catalog.tables import SIGNALS
-from pytest_torchcrash.diagnosis.facts.kinds import Case, Flag, Searched, Word
-from pytest_torchcrash.diagnosis.failure import end_time
-from pytest_torchcrash.diagnosis.family import Family
+from pytest_torchcrash.diagnosis.modes.facts.kinds import Case, Flag, Searched, Word
+from pytest_torchcrash.graph.failure import end_time
+from pytest_torchcrash.graph.family import Family
 from pytest_torchcrash.knowledge import frames, launchers, schedulers
 from pytest_torchcrash.knowledge.schedulers import Ending
 from pytest_torchcrash.record.model import Outcome, Role, Signal

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from pytest_torchcrash.diagnosis.failure import end_time
+from pytest_torchcrash.graph.failure import end_time
 from pytest_torchcrash.knowledge import launchers
 from pytest_torchcrash.record.model import Process, Record
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from pytest_torchcrash.diagnosis import connections, wakers
-from pytest_torchcrash.diagnosis import failure as failures
-from pytest_torchcrash.diagnosis.events import Events
-from pytest_torchcrash.diagnosis.failure import Failure, hanging, is_there, main_thread
-from pytest_torchcrash.diagnosis.family import is_from_multiprocessing, is_rank
+from pytest_torchcrash.graph import connections, wakers
+from pytest_torchcrash.graph import failure as failures
+from pytest_torchcrash.graph.events import Events
+from pytest_torchcrash.graph.failure import Failure, hanging, is_there, main_thread
+from pytest_torchcrash.graph.family import is_from_multiprocessing, is_rank
 from pytest_torchcrash.knowledge import frames, launchers, lost_peers, waits
 from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.knowledge.waits import Wait

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.diagnosis import divergence, laggards
-from pytest_torchcrash.diagnosis.divergence import Divergence
-from pytest_torchcrash.diagnosis.laggards import Laggard
-from pytest_torchcrash.diagnosis.standings import ECHOES, WAITING, Standing, State, Weight
+from pytest_torchcrash.diagnosis.ranks import divergence, laggards
+from pytest_torchcrash.diagnosis.ranks.divergence import Divergence
+from pytest_torchcrash.diagnosis.ranks.laggards import Laggard
+from pytest_torchcrash.diagnosis.ranks.standings import ECHOES, WAITING, Standing, State, Weight
 from pytest_torchcrash.record.collectives import Collectives
 from pytest_torchcrash.record.model import FAULTS
 

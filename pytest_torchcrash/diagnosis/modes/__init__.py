@@ -1,0 +1,1 @@
+"""The facts that rules may test, and the mode that they match."""

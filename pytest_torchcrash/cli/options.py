@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import click
 
 from pytest_torchcrash.cli.messages import say
+from pytest_torchcrash.record import local_values
+from pytest_torchcrash.record.local_values import Locals
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -20,6 +22,12 @@ cuda = click.option(
     "--cuda",
     type=click.Choice(["simulate"]),
     help="Run on a simulated CUDA runtime, whose kernels compute nothing.",
+)
+with_locals = click.option(
+    "--locals",
+    "with_locals",
+    is_flag=True,
+    help="Also record variables that hold text. `explain --locals` shows them, and no report does.",
 )
 command = click.argument(
     "command", metavar="-- CMD...", nargs=-1, required=True, type=click.UNPROCESSED
@@ -59,6 +67,18 @@ def a_number(context: click.Context, option: click.Parameter, value: float | Non
     if value is not None and math.isnan(value):
         raise click.BadParameter("give a number of seconds.")
     return value
+
+
+def choose_locals(with_locals: bool, no_locals: bool = False) -> None:
+    """An option wins over the environment variable."""
+    if with_locals and no_locals:
+        raise click.UsageError("Give --locals or --no-locals, and not both.")
+    if with_locals:
+        local_values.choose(Locals.TEXT)
+    elif no_locals:
+        local_values.choose(Locals.NONE)
+    else:
+        local_values.setting()
 
 
 def announce_simulation(words: tuple[str, ...]) -> None:

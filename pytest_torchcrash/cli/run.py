@@ -1,6 +1,5 @@
 """`torchcrash run`"""
 
-import os
 from pathlib import Path
 
 import click
@@ -41,7 +40,8 @@ _OUR_FAULT = 125
     " core dumps, which name a kernel that faults.",
 )
 @click.option("--no-ptrace", is_flag=True, help="Do not trace. This loses the native stacks.")
-@click.option("--no-locals", is_flag=True, help="Do not record the values of local variables.")
+@options.with_locals
+@click.option("--no-locals", is_flag=True, help="Record no values of local variables at all.")
 @options.command
 def run(
     out: Path,
@@ -52,6 +52,7 @@ def run(
     repeat: int | None,
     cuda: str | None,
     no_ptrace: bool,
+    with_locals: bool,
     no_locals: bool,
     command: tuple[str, ...],
 ) -> None:
@@ -65,10 +66,7 @@ def run(
         from pytest_torchcrash.cli import run_once
 
         run_once.check_own_modes()
-        if no_locals:
-            from pytest_torchcrash.capture.stacks.python import values
-
-            os.environ[values.SWITCH] = "0"
+        options.choose_locals(with_locals, no_locals)
         if launchers.is_remote(command):
             say(f"torchcrash: {launchers.remote_advice(command)}")
         if cuda == "simulate":

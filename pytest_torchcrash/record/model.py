@@ -41,13 +41,15 @@ class SystemCall(_Data, frozen=True):
 class LocalValue(_Data, frozen=True):
     """A local variable with a simple value, as `repr` would give it.
 
-    It is of the innermost Python frame that is at `line` of `function`.
+    It is of the innermost Python frame that is at `line` of `function`. A string `is_file` if it
+    was the path of a file that existed.
     """
 
     function: str
     line: int | None
     identifier: str
     value: str
+    is_file: bool = False
 
 
 class Thread(_Data, frozen=True):

@@ -111,6 +111,8 @@ def _image(
     threads = {each.tid: processor and processor.registers(each.registers) for each in dump.threads}
     stored = Memory(CoreMemory(dump, regions, lambda region: ()).read)
     alone = ProcessImage(dump.pid, threads, regions, stored, lambda region: (), processor)
+    if given.path:  # the kernel writes a core into the working directory
+        alone = replace_fields(alone, directory=str(given.path.parent))
     libraries = Libraries(alone, given.path.parent if given.path else None)
     with limits.step("the list of libraries", notes.append):
         libraries.check()

@@ -17,7 +17,8 @@ class ProcessImage:
 
     `files` gives the paths to try for the file that a region maps. `processor` is None if we cannot
     unwind its native stacks. The readers call `pause` every few milliseconds of their work, or more
-    often, so that the caller can do its own meanwhile.
+    often, so that the caller can do its own meanwhile. We reach the process's `root` and its
+    working `directory` by those paths.
     """
 
     pid: int
@@ -27,3 +28,5 @@ class ProcessImage:
     files: Callable[[Region], Sequence[str]]
     processor: Processor | None
     pause: Pause = no_pause
+    root: str = ""
+    directory: str = "."

@@ -46,7 +46,10 @@ def image(
     reader = live_thread(pid, threads)
     with memory(reader) as opened, contextlib.ExitStack() as cleanup:
         regions, files = procfs.regions(reader), MappedFiles(reader, cleanup)
-        yield ProcessImage(pid, threads, regions, opened, files.paths, processors.CURRENT, pause)
+        root, cwd = f"/proc/{reader}/root", f"/proc/{reader}/cwd"
+        yield ProcessImage(
+            pid, threads, regions, opened, files.paths, processors.CURRENT, pause, root, cwd
+        )
 
 
 def live_thread(pid: int, threads: Mapping[int, Registers | None]) -> int:

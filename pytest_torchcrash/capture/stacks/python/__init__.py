@@ -97,20 +97,22 @@ class PythonProcess:
             thread = replace(thread, calls=self._frames.calls(self._states[tid]))
         own = [each for each in stack.frames if not PythonKind.LIBRARY.matches(each)]
         variables = (
-            LocalValue(frame.function, frame.line, name, value)
+            LocalValue(frame.function, frame.line, *value)
             for frame in list(dict.fromkeys(own))[: _FRAMES_WITH_VARIABLES * values.are_wanted()]
-            for name, value in self._simple_variables(tid, frame)
+            for value in self._simple_variables(tid, frame)
         )
         return replace(thread, values=self._telling_values(tid, stack), variables=tuple(variables))
 
-    def _simple_variables(self, tid: int, frame: PythonFrame) -> list[tuple[str, str]]:
+    def _simple_variables(self, tid: int, frame: PythonFrame) -> list[values.SimpleValue]:
         """A function's first, which are its arguments. A script's last, which are its loops'."""
         with debug.ignoring(OSError, ValueError):
             if frame.function != "<module>":
                 found = self._frames.all_variables(self._states[tid], frame)
-                return list(values.simple(self._objects, found))[:_VARIABLES_OF_A_FRAME]
+                return list(values.simple(self._objects, found, self._image))[
+                    :_VARIABLES_OF_A_FRAME
+                ]
             found = (each for each in self._script_globals(frame).items() if each[1])
-            return list(values.simple(self._objects, found))[-_VARIABLES_OF_A_FRAME:]
+            return list(values.simple(self._objects, found, self._image))[-_VARIABLES_OF_A_FRAME:]
         return []
 
     def _script_globals(self, frame: PythonFrame) -> dict[str, int]:

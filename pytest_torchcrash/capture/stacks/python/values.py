@@ -1,21 +1,20 @@
-"""The simple values of a frame's variables: numbers, short strings and paths.
+"""The simple values of a frame's variables: numbers, paths and, if asked for, short strings.
 
 They are read from memory. No code runs in the process, so no other kind of value can be shown.
 """
 
-import os
 import posixpath
 import re
 import struct
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.capture.stacks.python import dicts
+from pytest_torchcrash.capture.stacks.image import ProcessImage
+from pytest_torchcrash.capture.stacks.python import dicts, existing_files
 from pytest_torchcrash.capture.stacks.python.objects import LONG, UNICODE, Objects
-from pytest_torchcrash.knowledge import secret_names
-from pytest_torchcrash.knowledge.secret_names import Telling
-
-SWITCH = "TORCHCRASH_LOCALS"
+from pytest_torchcrash.record import local_values
+from pytest_torchcrash.record.local_values import Locals
 
 _MAX_TEXT = 160  # a longer one is left out whole: half of a secret is not recognised
 # Python's own names, and IPython's history of what was typed and shown.
@@ -29,21 +28,43 @@ _PATHS = ("PosixPath", "PurePosixPath")
 _TP_BASE, _TP_DICT, _D_MEMBER, _MEMBER_OFFSET = -32, -24, 24, 16
 
 
+class SimpleValue(NamedTuple):
+    """The fields mean what they do in the record's `LocalValue`."""
+
+    identifier: str
+    value: str
+    is_file: bool = False
+
+
 def are_wanted() -> bool:
-    return os.environ.get(SWITCH) != "0"
+    return local_values.wanted() is not Locals.NONE
 
 
-def simple(objects: Objects, variables: Iterable[tuple[str, int]]) -> Iterator[tuple[str, str]]:
-    """Those of the names and addresses that have such a value, and are not named like a secret."""
+def simple(
+    objects: Objects, variables: Iterable[tuple[str, int]], image: ProcessImage
+) -> Iterator[SimpleValue]:
+    """Those of the names and addresses that have such a value."""
+    found = dict(_values(objects, variables))
+    files = existing_files.among([each for each in found.values() if isinstance(each, str)], image)
+    keeps_text = local_values.wanted() is Locals.TEXT
+    for name, value in found.items():
+        if not isinstance(value, str):
+            yield SimpleValue(name, repr(value))
+        elif value in files or keeps_text:
+            yield SimpleValue(name, repr(value), is_file=value in files)
+
+
+def _values(
+    objects: Objects, variables: Iterable[tuple[str, int]]
+) -> Iterator[tuple[str, str | float]]:
     for name, address in variables:
-        telling = secret_names.judge(name)
-        if _NOT_THE_USERS.fullmatch(name) or telling >= Telling.PERHAPS:
+        if _NOT_THE_USERS.fullmatch(name):
             continue
         with debug.ignoring(OSError, ValueError):
             value = _value(objects, address)
-            is_text = isinstance(value, str)
-            if value is not None and not (is_text and (telling or len(str(value)) > _MAX_TEXT)):
-                yield name, repr(value)
+            is_too_long = isinstance(value, str) and len(value) > _MAX_TEXT
+            if value is not None and not is_too_long:
+                yield name, value
 
 
 def _value(objects: Objects, address: int) -> str | float | None:

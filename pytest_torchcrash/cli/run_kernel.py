@@ -115,15 +115,16 @@ class _Kernel:
             say(text)
 
     def _tell_of_death(self, done: FinishedJob) -> None:
-        from pytest_torchcrash.capture import native_lines
+        from pytest_torchcrash.capture import late_signals, native_lines
         from pytest_torchcrash.diagnosis import diagnose
         from pytest_torchcrash.environments.doctor import after_failure
 
         record = self._errors.added_to(done.record)
         self._save(record)
-        record = native_lines.add(record)
-        if done.interpreter:
-            record = after_failure.with_findings(record, done.interpreter)
+        with debug.ignoring(KeyboardInterrupt), late_signals.interruptible():
+            record = native_lines.add(record)
+            if done.interpreter:
+                record = after_failure.with_findings(record, done.interpreter)
         self._save(record)
         try:
             text = self._rendered(diagnose(record))

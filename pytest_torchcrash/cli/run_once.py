@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from pytest_torchcrash import debug, files
-from pytest_torchcrash.capture import record_folder, scheduler
+from pytest_torchcrash.capture import late_signals, record_folder, scheduler
 from pytest_torchcrash.capture.job import CannotStart
 from pytest_torchcrash.capture.record_writer import Background
 from pytest_torchcrash.capture.supervisor import FinishedJob, load_readers
@@ -19,6 +19,8 @@ from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import Record
 from pytest_torchcrash.runs import start
 from pytest_torchcrash.runs.start import RunRequest
+
+_LAST_WORDS_SECONDS = 2.0  # after a signal, how long a reader that has paused may hold us up
 
 
 class Saved(NamedTuple):
@@ -59,8 +61,8 @@ def once(request: RunRequest) -> NoReturn:
     """A scheduler may be waiting for our exit, so nothing slow is done."""
     saved = run(request, request.folder)
     record = saved.run.record
-    with debug.ignoring(KeyboardInterrupt):
-        failed = not _plainly_passed(record) and _explain(saved)
+    failed = not _plainly_passed(record) and explain(saved)
+    with debug.ignoring(KeyboardInterrupt), late_signals.interruptible():
         if failed or (saved.run.interpreter and not record.environment.target.python):
             complete_records(saved, {saved.folder: failed} if saved.folder else {})
     exiting.as_in(record)
@@ -78,15 +80,15 @@ def run(request: RunRequest, folder: Path) -> Saved:
         raise
     saved_in, complaints = _save_somewhere(done.record, folder)
     record = scheduler.with_state(done.record)
-    with debug.ignoring(KeyboardInterrupt):  # Ctrl-C skips only the lines and the doctor
+    with debug.ignoring(KeyboardInterrupt), late_signals.interruptible():
         record = _with_native_lines(record, done)
         record = _with_findings(record, done)
     if saved_in and record is not done.record:
         _save(record, saved_in)
-    with debug.ignoring(KeyboardInterrupt):
+    with debug.ignoring(KeyboardInterrupt), late_signals.interruptible(_LAST_WORDS_SECONDS):
         complaints += done.deliver()  # before anything of ours is printed
-    for complaint in complaints:
-        _tell(complaint)
+        for complaint in complaints:
+            _tell(complaint)
     return Saved(done._replace(record=record), saved_in)
 
 
@@ -147,7 +149,7 @@ def _plainly_passed(record: Record) -> bool:
     return record.processes[0].exit_code == 0 and not record.stop and not faulted
 
 
-def _explain(saved: Saved) -> bool:
+def explain(saved: Saved) -> bool:
     """Print the diagnosis. False if there is none to print: Ctrl-C is no failure."""
     try:
         from pytest_torchcrash.diagnosis import diagnose, with_any_crash
@@ -159,7 +161,9 @@ def _explain(saved: Saved) -> bool:
         if not with_any_crash(diagnosis).failure or (failure and failure.signal == "SIGINT"):
             return False
         line = saved.folder and task.in_short(diagnosis, saved.folder.parent)
-        say(line or "\n" + terminal.render(diagnosis, saved.folder))
+        text = line or "\n" + terminal.render(diagnosis, saved.folder)
+        with debug.ignoring(KeyboardInterrupt), late_signals.interruptible(_LAST_WORDS_SECONDS):
+            say(text)
     except Exception as error:  # a fault of ours must not change how the job is seen to end
         say(f"torchcrash: the diagnosis failed ({error!r}). The record is in {saved.folder}.")
     return True

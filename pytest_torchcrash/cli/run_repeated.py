@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pytest_torchcrash import debug, files
+from pytest_torchcrash.capture import late_signals
 from pytest_torchcrash.capture.job import CannotStart
 from pytest_torchcrash.cli import exiting, run_once
 from pytest_torchcrash.cli.messages import say
@@ -29,6 +30,8 @@ def repeat(request: RunRequest, times: int) -> NoReturn:
         for number in range(1, times + 1):
             saved = run_once.run(request, folder / f"{script_run.RUN_PREFIX}{number}")
             if ending_signal := saved.run.ending_signal:
+                if any(each.faulted for each in saved.run.record.processes):
+                    run_once.explain(saved)
                 break  # a run that was told to end is no sample
             diagnosis = with_any_crash(diagnose(saved.run.record))
             if counts.add(diagnosis):
@@ -38,7 +41,7 @@ def repeat(request: RunRequest, times: int) -> NoReturn:
                 failed[saved.folder] = diagnosis.outcome != "pass"
             shown = shown if shown and shown[1].outcome != "pass" else (saved, diagnosis)
     except KeyboardInterrupt:
-        ending_signal = signal.SIGINT
+        ending_signal = late_signals.received() or signal.SIGINT
     except CannotStart:
         files.remove_if_empty(folder)
         raise
@@ -46,7 +49,7 @@ def repeat(request: RunRequest, times: int) -> NoReturn:
         result = counts.onto(ScriptResult("", "", "passed").with_diagnosis(shown[1]))
         say("\n".join(["", *repeats.lines(result), f"Records are in {folder}"]))
         if not ending_signal:
-            with debug.ignoring(KeyboardInterrupt):
+            with debug.ignoring(KeyboardInterrupt), late_signals.interruptible():
                 run_once.complete_records(shown[0], failed)
             exiting.as_in(shown[0].run.record)
     exiting.by_signal(ending_signal or signal.SIGINT)

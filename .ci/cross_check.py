@@ -22,7 +22,7 @@ from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import Target
 from pytest_torchcrash.suite import results
 
-_EVERY_RUNNER_HAS = {"compiler", "x86-64"}
+_EVERY_RUNNER_HAS = {"compiler", "distributed", "x86-64"}
 
 
 class Run(NamedTuple):

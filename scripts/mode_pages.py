@@ -22,8 +22,10 @@ _BACKTICKED = re.compile(r"`([^`]+)`")
 _NEEDS = {
     "cgroup": "a cgroup of its own",
     "compiler": "a compiler",
+    "distributed": "a torch with `torch.distributed`",
     "kernels": "real kernels (not the simulated CUDA runtime)",
     "mount-namespace": "a mount namespace",
+    "x86-64": "an x86-64 processor",
 }
 _HEADINGS = {
     "hang": "It hangs",

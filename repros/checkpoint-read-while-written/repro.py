@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "distributed"
 # expect = [{ outcome = "error", role = "rank", frame = "load" }]
 # ///
 """Rank 1 loads a checkpoint as soon as it exists, while rank 0 still writes it."""

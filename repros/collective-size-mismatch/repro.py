@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "distributed"
 # [[tool.torchcrash.expect]]
 # outcome = "crash"
 # signal = "SIGABRT"

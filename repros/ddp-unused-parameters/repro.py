@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "distributed"
 # expect = [{ outcome = "error", output = "Expected to have finished reduction" }]
 # ///
 """A head that the loss leaves out never gets the gradient that DDP waits for."""

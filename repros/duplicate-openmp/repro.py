@@ -24,7 +24,7 @@ def work(package):
     torch.ones(1_000_000).exp()  # starts torch's runtime
     runtime = re.search(r"/.*/lib[gi]?omp\d?[-.].*", Path("/proc/self/maps").read_text())[0]
     shutil.copy(runtime, f"{package}/libomp.so")  # as a wheel bundles it
-    ctypes.CDLL(f"{package}/libomp.so", os.RTLD_DEEPBIND).omp_get_max_threads()
+    ctypes.CDLL(f"{package}/libomp.so").omp_get_max_threads()
 
 
 if __name__ == "__main__":

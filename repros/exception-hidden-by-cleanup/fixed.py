@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "distributed"
 # ///
 """The exception is mended, and the barrier is only on the way that succeeds."""
 

@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "distributed"
 # expect = [{ outcome = "hang", role = "rank", frame = "train" }]
 # ///
 """One rank raises, and its barrier in a finally waits for the other for ever."""

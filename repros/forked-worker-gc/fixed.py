@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch", "pytorch-lightning"]
 # [tool.torchcrash]
+# needs = "distributed"
 # gpus = 1
 # ///
 """A collection before each fork leaves the workers no garbage to inherit."""

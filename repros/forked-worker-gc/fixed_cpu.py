@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "distributed"
 # ///
 """After a collection in the parent, the worker inherits no process group to destroy."""
 

@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch", "pytorch-lightning"]
 # [tool.torchcrash]
+# needs = "distributed"
 # gpus = 1
 # [[tool.torchcrash.expect]]
 # when = { torch = ">=2.16" }  # which only warns. No GPU's trace bears that out.

@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "distributed"
 # expect = [
 #   { when = { torch = "<2.5" }, outcome = "crash", signal = "SIGABRT", frame = "~ProcessGroup" },
 #   { when = { torch = "==2.5.*" }, outcome = ["crash", "hang"], frame = "~ProcessGroup" },

@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch>=2.6"]
 # [tool.torchcrash]
+# needs = "distributed"
 # ///
 """A model that is on the CPU already needs no offloading."""
 

@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch>=2.6"]
 # [tool.torchcrash]
+# needs = "distributed"
 # [[tool.torchcrash.expect]]
 # when = { torch = "<2.14" }
 # outcome = "crash"

@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "x86-64"  # builds for Arm keep tensors in mimalloc, which has no such header
 # expect = [{ outcome = "crash", signal = "SIGABRT", role = "main" }]
 # ///
 """CTC loss writes outside its gradient for a label out of range. The allocator finds out later."""

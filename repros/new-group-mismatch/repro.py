@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "distributed"
 # expect = [{ outcome = "hang", role = "rank", frame = "new_group" }]
 # ///
 """Only the first rank makes a group that it shares with the second."""

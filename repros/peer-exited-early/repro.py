@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "distributed"
 # expect = [{ outcome = "error", role = "rank", output = "by peer" }]
 # ///
 """The first stage of a pipeline exits without waiting for its send."""

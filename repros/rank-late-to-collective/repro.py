@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "distributed"
 # expect = [{ outcome = "hang", role = "rank", output = "Timed out waiting 2000ms" }]
 # ///
 """Rank 0 prepares the data for longer than the other may wait."""

@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "distributed"
 # expect = [{ outcome = "hang", role = "rank", frame = "init_process_group" }]
 # ///
 """Two processes wait for a world of four."""

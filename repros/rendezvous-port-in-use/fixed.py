@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "distributed"
 # ///
 """The system picks a free port."""
 

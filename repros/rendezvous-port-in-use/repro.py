@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "distributed"
 # expect = [{ outcome = "error", output = "(?i)address already in use" }]
 # ///
 """A job starts on the port that an earlier one still holds."""

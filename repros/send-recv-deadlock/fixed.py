@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "distributed"
 # ///
 """Each rank starts its send, receives, and then waits for the send."""
 

@@ -1,6 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
+# needs = "distributed"
 # expect = [{ outcome = "hang", role = "rank", frame = "send" }]
 # ///
 """Both ranks send their border first, and neither gets as far as receiving."""

@@ -5,7 +5,7 @@
 # [[tool.torchcrash.expect]]
 # outcome = "error"
 # role = "main"
-# output = "undefined symbol: _Z\\w*3c10"
+# output = "\\.so: undefined symbol"  # which one comes first depends on the build
 # ///
 """A package loads its own, older libc10.so, and torch gets that one in place of its own."""
 

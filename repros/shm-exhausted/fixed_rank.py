@@ -1,7 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
-# needs = "mount-namespace"
+# needs = ["mount-namespace", "distributed"]
 # nproc = 1
 # ///
 """/dev/shm has room for the whole buffer, as with `docker run --shm-size`."""

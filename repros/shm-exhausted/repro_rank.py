@@ -1,7 +1,7 @@
 # /// script
 # dependencies = ["torch"]
 # [tool.torchcrash]
-# needs = "mount-namespace"
+# needs = ["mount-namespace", "distributed"]
 # nproc = 1
 # expect = [{ outcome = "crash", signal = "SIGBUS", role = "rank" }]
 # ///

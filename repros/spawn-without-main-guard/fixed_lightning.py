@@ -1,7 +1,7 @@
 # /// script
 # dependencies = ["torch", "pytorch-lightning"]
 # [tool.torchcrash]
-# needs = ["every-gpu"]
+# needs = ["every-gpu", "distributed"]
 # ///
 """The guard keeps the children, which import this file, from launching again."""
 

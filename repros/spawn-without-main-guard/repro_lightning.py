@@ -1,7 +1,7 @@
 # /// script
 # dependencies = ["torch", "pytorch-lightning"]
 # [tool.torchcrash]
-# needs = ["every-gpu"]
+# needs = ["every-gpu", "distributed"]
 # [[tool.torchcrash.expect]]
 # outcome = "error"
 # role = "rank"

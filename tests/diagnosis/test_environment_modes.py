@@ -13,6 +13,7 @@ from support import died, record_of
 
 SITE = "/env/lib/python3.11/site-packages"
 TORCH = f"{SITE}/torch/__init__.py"
+OWN = f"{SITE}/torch/lib"
 TRITON, FLOW = f"{SITE}/triton/_C/libtriton.so", f"{SITE}/tensorflow/libtensorflow_framework.so.2"
 LOADER = ["call_init () from /lib64/ld-linux-x86-64.so.2", "dlopen () from /lib64/libc.so.6"]
 NUMPY_WARNING = (
@@ -51,6 +52,10 @@ def read(text):
 LOGS = {
     "shadowed-library likely": [
         raised(f"ImportError: {SITE}/torch/lib/libtorch_cuda.so: undefined symbol: ncclCommSplit"),
+        raised(f"ImportError: {OWN}/libtorch_cpu.so: undefined symbol: FLAGS_caffe2_log_level"),
+        raised(f"ImportError: {OWN}/libshm.so: undefined symbol: _ZN6google10LogMessageD1Ev"),
+        raised("ImportError: /env/libtorch_hip.so: undefined symbol: _ZN3c103hip9SetDeviceEa"),
+        raised("ImportError: /env/libtorch_cpu.so: undefined symbol: cblas_gemm_f16f16f32"),
         raised("ImportError: /env/libtorch_python.so: undefined symbol: _ZN5torch3jit4loadEv"),
         raised(
             "ImportError: /env/libcusparse.so.12: undefined symbol: __nvJitLinkAddData_12_1,"
@@ -64,6 +69,15 @@ LOGS = {
         CUDNN
         + raised("RuntimeError: GET was unable to find an engine to execute this computation"),
         CUDNN + "Aborted (core dumped)\n",
+    ],
+    "extension-abi-mismatch certain": [
+        raised(f"ImportError: {SITE}/ops/_C.so: undefined symbol: {symbol}")
+        for symbol in (
+            "FLAGS_caffe2_log_level",
+            "aoti_torch_abi_version",
+            "_ZNR5torch7Library4_defEON3c1014FunctionSchemaE",
+            "_ZN8pybind116detail11type_casterIN2at6TensorEvE4loadENS_6handleEb",
+        )
     ],
     "libstdcxx-clash likely": [
         raised(f"ImportError: /lib64/libstdc++.so.6: version `CXXABI_1.3.15' not found ({FLOW})"),
@@ -107,6 +121,15 @@ LOGS = {
     ],
 }
 NEAR_MISSES = {
+    "a torch for another Python": raised(
+        f"ImportError: {OWN}/libtorch_python.so: undefined symbol: PyObject_GET_WEAKREFS_LISTPTR"
+    ),
+    "a function that an extension's own source lacks": raised(
+        f"ImportError: {SITE}/ops/_C.so: undefined symbol: _ZN3ops7forwardEN2at6TensorE"
+    ),
+    "a library whose name only starts like NVIDIA's": raised(
+        "ImportError: /env/libcurl.so.4: undefined symbol: nghttp2_option_new"
+    ),
     "a name that the script itself wants": raised(lacks("torch", TORCH)),
     "a name that a package wants of itself": raised(lacks("torch.a", f"{SITE}/torch/a.py"), TORCH),
     "a module beside the script": raised(lacks("triton", "/work/triton/__init__.py"), TORCH),

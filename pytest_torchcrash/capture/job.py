@@ -17,6 +17,7 @@ class Limits(msgspec.Struct, frozen=True):
     the seconds without any progress that make a hang. `stall` is the seconds without progress of
     what the job waits for that do, and `stall_warning` those that only make us say so. `deadline`
     is a reading of the monotonic clock. `grace` is the seconds from SIGTERM to SIGKILL.
+    With a regular expression in `progress`, only lines of output that match it are progress.
     """
 
     timeout: float | None = None
@@ -26,6 +27,7 @@ class Limits(msgspec.Struct, frozen=True):
     stall: float | None = None
     stall_warning: float | None = None
     grace: float | None = None
+    progress: str | None = None
 
 
 class ContainedFiles(msgspec.Struct, frozen=True):

@@ -99,6 +99,7 @@ class _Supervisor:
             Path(job.folder, OUTPUT_FILE),
             job.attached,
             lambda: (*job.output_patterns, *background.output_patterns()),
+            job.limits.progress,
         )
         self._launch = launch = _start(job, variables, self._relay.streams, mask, guard)
         self._relay.close_streams()

@@ -18,6 +18,7 @@ from pathlib import Path
 from pytest_torchcrash import debug
 from pytest_torchcrash.capture.linux import procfs
 from pytest_torchcrash.capture.output.followed_file import FollowedFile
+from pytest_torchcrash.capture.output.own_file import OwnFile
 from pytest_torchcrash.capture.output.relay_process import (
     STDERR,
     STDOUT,
@@ -34,7 +35,13 @@ _PEEK_SECONDS = 2.0  # the relay may be waiting for a slow disk
 class Relay:
     """The supervisor's side. `streams` has our descriptors for those of the job that we relay."""
 
-    def __init__(self, log: Path, echo: bool, patterns: Callable[[], Iterable[str]]) -> None:
+    def __init__(
+        self,
+        log: Path,
+        echo: bool,
+        patterns: Callable[[], Iterable[str]],
+        progress: str | None = None,
+    ) -> None:
         self.streams: dict[int, int] = {}
         self.state = RelayState()
         self._channels: list[RelayedStream] = []
@@ -55,7 +62,10 @@ class Relay:
             try:
                 self._control.close()
                 self.close_streams()
-                RelayProcess(self._channels, self._files, control, log, self.state, patterns).run()
+                relay = RelayProcess(
+                    self._channels, self._files, control, log, self.state, patterns
+                )
+                relay.run(progress)
             except Exception as error:
                 debug.ignored(error)  # the supervisor notes in the record that the output is lost
             finally:
@@ -63,11 +73,16 @@ class Relay:
         control.close()
         for channel in self._channels:
             os.close(channel.source)
+            if channel.own_file:
+                channel.own_file.close()
         for file in self._files:
             file.close()
 
     def _connect(self, stream: int, echo: bool) -> None:
-        if echo and (file := FollowedFile.open(stream)):
+        if echo and (own := OwnFile.open(stream, self.state)):
+            self.streams[stream] = own.writer
+            self._channels.append(RelayedStream(own.source, None, own_file=own))
+        elif echo and (file := FollowedFile.open(stream)):
             self._files.append(file)
         elif echo and os.isatty(stream):
             terminal = Terminal(stream)

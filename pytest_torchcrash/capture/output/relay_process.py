@@ -19,6 +19,8 @@ from pytest_torchcrash.capture.output.echo import Echo, discard
 from pytest_torchcrash.capture.output.followed_file import FollowedFile
 from pytest_torchcrash.capture.output.log_file import LogFile
 from pytest_torchcrash.capture.output.merger import Merger
+from pytest_torchcrash.capture.output.own_file import OwnFile
+from pytest_torchcrash.capture.output.progress import ProgressCounter
 from pytest_torchcrash.capture.output.shared import RelayState
 from pytest_torchcrash.capture.output.terminal import Terminal
 
@@ -28,6 +30,7 @@ _CHUNK = 1 << 16
 _TICK_SECONDS = 0.02  # neither a file nor a terminal's modes can be waited for
 _SLOW_TICK_SECONDS = 0.5
 _CATCH_UP_SECONDS = 0.1
+_COPY_SECONDS = 10.0  # the log's file system may hang
 _HOLD_SECONDS = 1.0  # for the rest of a line
 
 
@@ -45,6 +48,7 @@ class RelayedStream:
     stream: int | None
     terminal: Terminal | None = None
     echo: Echo | None = None
+    own_file: OwnFile | None = None
 
 
 class RelayProcess:
@@ -72,10 +76,16 @@ class RelayProcess:
         self._is_behind = False
         self._ticked = 0.0
         self._sending: threading.Thread | None = None
+        self._progress: ProgressCounter | None = None
         self._woken, self._waker = os.pipe()
 
-    def run(self) -> None:
+    def run(self, progress: str | None) -> None:
+        """`progress` is the pattern whose matches to count."""
         self._take_signals()
+        for own_file in filter(None, (each.own_file for each in self._channels)):
+            own_file.start()
+        if progress is not None:
+            self._progress = ProgressCounter(progress, self._state)
         self._let_go_of_descriptors()
         for channel in self._channels:
             if channel.stream:
@@ -110,6 +120,7 @@ class RelayProcess:
         """False if the supervisor has finished, or is gone."""
         with debug.ignoring(OSError):
             if self._control.recv(1):
+                self._await_copies(_CATCH_UP_SECONDS)
                 self._catch_up(chunks=1)
                 self._release()
                 # In a thread: an answer that nobody reads must not hold up the job's output.
@@ -121,6 +132,7 @@ class RelayProcess:
         return False
 
     def _conclude(self) -> None:
+        self._await_copies(_COPY_SECONDS)
         self._catch_up(chunks=MIB // _CHUNK)  # all that a pipe can hold
         for file in self._files:
             if skipped := file.skip_to_last(4 * MIB):
@@ -138,7 +150,24 @@ class RelayProcess:
             owed = [(echo, echo.taken) for echo in self._echoes]
             while any(echo.delivered < taken and not echo.is_over for echo, taken in owed):
                 self._carry()
-            self._send([echo.problem for echo in self._echoes if echo.problem])
+            self._send(self._delivery_problems())
+
+    def _delivery_problems(self) -> list[str]:
+        problems = (self._state.write_problem, *(echo.problem for echo in self._echoes))
+        return list(filter(None, problems))
+
+    def _await_copies(self, seconds: float) -> None:
+        """Until the log has all that the job has written to a file of its own."""
+        give_up = time.monotonic() + seconds
+        owed = [
+            (each, each.own_file, each.own_file.size) for each in self._channels if each.own_file
+        ]
+        for channel, file, size in owed:
+            while channel in self._channels and not file.has_copied(size):
+                if time.monotonic() > give_up:
+                    return
+                if select.select([channel.source], [], [], 0.001)[0]:
+                    self._read(channel)
 
     def _catch_up(self, chunks: int) -> None:
         """Read what the job has written, also if the reader has paused. It may have crashed."""
@@ -152,7 +181,7 @@ class RelayProcess:
             self._tick()
 
     def _kept(self) -> KeptOutput:
-        problems = (self._log.problem, *(echo.problem for echo in self._echoes))
+        problems = (self._log.problem, self._state.search_problem, *self._delivery_problems())
         notes = list(dict.fromkeys(filter(None, problems)))
         return KeptOutput(self._excerpt.text(), notes, self._excerpt.traceback_times())
 
@@ -210,6 +239,8 @@ class RelayProcess:
 
     def _take(self, source: RelayedStream | FollowedFile, data: bytes) -> None:
         self._state.count(len(data))
+        if self._progress:
+            self._progress.add(source, data)
         self._keep(self._merger.add(source, data) if self._merger else data)
 
     def _release(self) -> None:

@@ -1,0 +1,60 @@
+"""Whether other programs write to the file that has a job's output.
+
+A file does not say who wrote which of its bytes, so this must be known before the job starts.
+"""
+
+import fcntl
+import os
+from collections.abc import Collection
+
+from pytest_torchcrash import debug
+from pytest_torchcrash.capture.linux import procfs
+
+STDERR = 2
+
+
+def are_possible(stream: int) -> bool:
+    """For the file behind a descriptor of ours.
+
+    Output that is not a log may be data, in which the job seeks. There a possibility is not enough.
+    """
+    if fcntl.fcntl(stream, fcntl.F_GETFL) & os.O_APPEND:
+        return True
+    file, parents = os.fstat(stream), procfs.parents()
+    above = _ancestors(parents)
+    if exist(file, parents.keys() - {os.getpid(), *above}):
+        return True
+    if not os.path.sameopenfile(stream, STDERR):
+        return False
+    busy = (pid for pid in above if not _only_waits(pid, parents))
+    return any(_has_open(pid, procfs.descriptors(pid), file) for pid in busy)
+
+
+def exist(file: os.stat_result, pids: Collection[int]) -> bool:
+    """Whether one of these processes has the file as its standard output or error."""
+    return any(_has_open(pid, (1, STDERR), file) for pid in pids)
+
+
+def _ancestors(parents: dict[int, int]) -> list[int]:
+    found, pid = [], os.getppid()
+    while pid in parents and pid not in found:
+        found.append(pid)
+        pid = parents[pid]
+    return found
+
+
+def _only_waits(pid: int, parents: dict[int, int]) -> bool:
+    """As a shell does for its one command. It can start nothing else meanwhile."""
+    has_one_child = list(parents.values()).count(pid) == 1
+    return has_one_child and procfs.kernel_function(pid) == "do_wait"
+
+
+def _has_open(pid: int, numbers: Collection[int], file: os.stat_result) -> bool:
+    """By the inode's number in /proc: a `stat` of any file may hang on its file system."""
+    for number in numbers:
+        state = procfs.descriptor_state(pid, number)
+        if f"\nino:\t{file.st_ino}\n" in state or (state and "\nino:" not in state):
+            with debug.ignoring(OSError):
+                if os.path.samestat(os.stat(f"/proc/{pid}/fd/{number}"), file):
+                    return True
+    return False

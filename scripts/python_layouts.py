@@ -33,6 +33,7 @@ PROGRAM = r"""
 #endif
 #if MINOR >= 14
 #include <internal/pycore_interpframe.h>
+#include <internal/pycore_genobject.h>
 #endif
 #ifdef Py_GIL_DISABLED
 #define SUFFIX "t"
@@ -98,6 +99,27 @@ int main(void) {
     FIELD(frame_copy_index, _PyInterpreterFrame, tlbc_index);
     FIELD(code_copies, PyCodeObject, co_tlbc);
 #endif
+#if MINOR >= 11
+    FIELD(frame_globals, _PyInterpreterFrame, f_globals);
+    FIELD(code_handlers, PyCodeObject, co_exceptiontable);
+    FIELD(generator_frame, PyGenObject, gi_iframe);
+#else
+    FIELD(frame_globals, PyFrameObject, f_globals);
+    FIELD(frame_block_count, PyFrameObject, f_iblock);
+    FIELD(frame_block_levels, PyFrameObject, f_blockstack[0].b_level);
+    FIELD(code_free, PyCodeObject, co_freevars);
+    FIELD(generator_frame, PyGenObject, gi_frame);
+#endif
+    FIELD(code_names, PyCodeObject, co_names);
+    FIELD(code_constants, PyCodeObject, co_consts);
+    FIELD(code_stack_size, PyCodeObject, co_stacksize);
+    FIELD(function_code, PyFunctionObject, func_code);
+    FIELD(function_globals, PyFunctionObject, func_globals);
+    FIELD(function_defaults, PyFunctionObject, func_defaults);
+    FIELD(exception_context, PyBaseExceptionObject, context);
+    FIELD(exception_cause, PyBaseExceptionObject, cause);
+    FIELD(type_base, PyTypeObject, tp_base);
+    FIELD(type_dict, PyTypeObject, tp_dict);
     FIELD(code_file, PyCodeObject, co_filename);
     FIELD(code_name, PyCodeObject, co_name);
     FIELD(code_first_line, PyCodeObject, co_firstlineno);

@@ -31,6 +31,18 @@ class Layout(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     frame_code: int
     frame_instruction: int
     code_variables: int
+    frame_globals: int
+    generator_frame: int
+    code_names: int
+    code_constants: int
+    code_stack_size: int
+    function_code: int
+    function_globals: int
+    function_defaults: int
+    exception_context: int
+    exception_cause: int
+    type_base: int
+    type_dict: int
     code_file: int
     code_name: int
     code_first_line: int
@@ -72,6 +84,10 @@ class Layout(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     code_instructions: int = 0
     code_first_traceable: int = 0
     code_cells: int | None = None
+    code_free: int | None = None
+    code_handlers: int = 0
+    frame_block_count: int = 0
+    frame_block_levels: int = 0
     code_copies: int | None = None
 
 

@@ -17,6 +17,7 @@ from pytest_torchcrash.catalog import tables
 from pytest_torchcrash.catalog.expectations import Expectation
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.knowledge import frames
+from pytest_torchcrash.record import local_values
 from pytest_torchcrash.record.model import Record
 from pytest_torchcrash.report import terminal
 from pytest_torchcrash.report.terminal import mismatch
@@ -29,7 +30,7 @@ Word = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The first failure, as in `torchcrash explain --json`. `str()` gives the whole account.
+    """The first failure, as in `torchcrash explain --json`. `str()` gives the account, redacted.
 
     Frames are innermost first: `FUNCTION in LIBRARY` and `FILE:LINE in FUNCTION`.
     """
@@ -102,6 +103,7 @@ class Runner:
         __tracebackhide__ = True
         if timeout is not None and not 0 < timeout < math.inf:
             raise TorchcrashError(f"The timeout is {timeout}. Give a positive number of seconds.")
+        local_values.setting()
         directory = os.path.abspath(cwd or ".")
         words = _words(command, directory)
         folder = files.fresh_folder(self._out, files.name_for(words)).absolute()

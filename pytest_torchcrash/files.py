@@ -1,5 +1,6 @@
 """Reading files as people save them, and writing ours so that nothing is lost."""
 
+import itertools
 import os
 import re
 import stat
@@ -17,7 +18,8 @@ _DEFAULT_ACL = "system.posix_acl_default"
 
 # An output has this in a comment. `write_output` puts the file's checksum in place of the zeros.
 SEAL = "torchcrash:00000000"
-_SEAL_START, _SEAL_DIGITS = b"torchcrash:", 8
+_ANY_SEAL = re.compile(rb"torchcrash:[0-9a-f]{8}")
+_MOST_SEALS = 16  # a job may have printed one
 _OUTPUT_LIMIT_MIB = 1024
 
 
@@ -65,15 +67,12 @@ def write_atomically(path: Path, data: bytes, private: bool = False) -> None:
 
 def is_sealed(data: bytes) -> bool:
     """Whether `write_output` wrote exactly this. A file that was edited since is the user's."""
-    before, start, after = data.rpartition(_SEAL_START)
-    return bool(start) and data == _sealed(before + SEAL.encode() + after[_SEAL_DIGITS:])
+    candidates = itertools.islice(_ANY_SEAL.finditer(data), _MOST_SEALS)
+    return any(data == _sealed(data.replace(each[0], SEAL.encode(), 1)) for each in candidates)
 
 
 def _sealed(data: bytes) -> bytes:
-    before, seal, after = data.rpartition(SEAL.encode())
-    if not seal:
-        return data
-    return b"%s%s%08x%s" % (before, _SEAL_START, zlib.crc32(data), after)
+    return data.replace(SEAL.encode(), b"torchcrash:%08x" % zlib.crc32(data), 1)
 
 
 def check_output(path: Path, is_ours: Callable[[bytes], bool] = is_sealed) -> None:

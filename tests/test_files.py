@@ -128,7 +128,7 @@ def test_a_default_acl_keeps_its_effect(tmp_path, usual_umask):
 def test_an_output_replaces_our_own_until_it_is_edited(tmp_path):
     out = tmp_path / "report.md"
     for text in ("first", "second"):
-        files.write_output(out, f"{text} <!-- {files.SEAL} -->\n".encode())
+        files.write_output(out, f"{text} <!-- {files.SEAL} -->\ntorchcrash: more".encode())
     edited = out.read_text().replace("second", "my notes")
     assert edited.startswith("my notes <!-- torchcrash:")
     out.write_text(edited)

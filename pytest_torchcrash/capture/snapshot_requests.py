@@ -39,6 +39,8 @@ def take(folder: Path) -> tuple[dict[Path, Record], list[Path]]:
 
 
 def _runs(folder: Path) -> bool:
+    if not store.is_ours(folder):  # other programs write an output.log too
+        return False
     try:
         return not (folder / store.RECORD_FILE).exists() or store.load(folder).unfinished
     except TorchcrashError as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from pytest_torchcrash.cli import options
-from pytest_torchcrash.cli.messages import say
+from pytest_torchcrash.cli.messages import say, show, show_json
 from pytest_torchcrash.report.terminal import comparison
 from pytest_torchcrash.suite import pairing
 
@@ -23,7 +23,10 @@ def compare(old: Path, new: Path, as_json: bool) -> None:
     """
     pairings = pairing.of_paths(old, new)
     scripts = [each for paired in pairings for each in paired.scripts.values()]
-    click.echo((comparison.as_json if as_json else comparison.render)(pairings))
+    if as_json:
+        show_json(comparison.as_json(pairings))
+    else:
+        show(comparison.render(pairings))
     if as_json and any(each.mixes_simulation for each in scripts):
         say(comparison.MIXED)
     sys.exit(any(each.fails for each in scripts))

@@ -7,8 +7,7 @@ import click
 
 from pytest_torchcrash.capture.job import CannotStart, require_posix
 from pytest_torchcrash.cli import options
-from pytest_torchcrash.cli.messages import fail
-from pytest_torchcrash.report import text
+from pytest_torchcrash.cli.messages import fail, show
 
 _out = options.out("A kernel that fails gets a folder in here. It is relative to the notebook.")
 
@@ -52,7 +51,7 @@ def install(
     if installed.replaced:
         lines.append(f"It replaces the one for {installed.replaced}. To have both, use --name.")
     lines.append(f'In Jupyter, change the notebook\'s kernel to "{installed.display_name}".')
-    click.echo(text.inert("\n".join(lines)))
+    show("\n".join(lines))
 
 
 # Installed kernels name this command and its option, so both must keep working.

@@ -6,6 +6,7 @@ import click
 
 from pytest_torchcrash.cli import options
 from pytest_torchcrash.cli.messages import say
+from pytest_torchcrash.record import local_values
 
 
 @click.command()
@@ -30,11 +31,12 @@ def report(path: Path, out: Path, form: str, no_redact: bool) -> None:
     """Write a bug report, with names, addresses and secrets taken out.
 
     PATH is whatever `explain` takes, such as a record, a log or a core file, or a suite's
-    results.json. Of several records, the Markdown describes the latest failure, and the zip and the
-    page hold them all.
+    results.json. Of several records, the Markdown and the zip are about the latest failure, and the
+    page about every failure. Other runs are left out. A file that is not ours is never replaced.
     """
     # Imported here: its templates and patterns would slow the start of every other command.
     from pytest_torchcrash.report import export
 
+    local_values.setting()
     for line in export.write(path, out, form, redact=not no_redact):
         say(line)

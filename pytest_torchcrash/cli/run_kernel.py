@@ -1,7 +1,6 @@
 """The supervisor of one Jupyter kernel. Only a failure leaves a record."""
 
 import os
-import shutil
 import signal
 import threading
 import time
@@ -9,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from pytest_torchcrash import debug
+from pytest_torchcrash import debug, files
 from pytest_torchcrash.capture import record_folder
 from pytest_torchcrash.capture.exit_status import returncode, signal_name
 from pytest_torchcrash.capture.linux import signals
@@ -26,7 +25,7 @@ from pytest_torchcrash.notebooks import (
 )
 from pytest_torchcrash.notebooks.native_errors import NativeErrors
 from pytest_torchcrash.notebooks.notices import Mailbox
-from pytest_torchcrash.record import store
+from pytest_torchcrash.record import local_values, store
 from pytest_torchcrash.record.model import Record
 from pytest_torchcrash.runs import start
 from pytest_torchcrash.runs.start import RunRequest
@@ -40,6 +39,10 @@ _POLL_SECONDS = 0.2
 def supervise(command: tuple[str, ...], out: Path) -> NoReturn:
     signal.signal(signal.SIGINT, lambda *_: None)  # an interrupt is for the kernel alone
     connection_file = kernel_command.connection_file(command)
+    try:
+        local_values.setting()
+    except TorchcrashError as error:  # a kernel that does not start would hide the reason
+        say(f"torchcrash: {error} Until then, none are recorded.")
     try:
         folder = scratch.create()
     except OSError as error:
@@ -115,6 +118,7 @@ class _Kernel:
             say(text)
 
     def _tell_of_death(self, done: FinishedJob) -> None:
+        from pytest_torchcrash import redaction
         from pytest_torchcrash.capture import late_signals, native_lines
         from pytest_torchcrash.diagnosis import diagnose
         from pytest_torchcrash.environments.doctor import after_failure
@@ -129,7 +133,8 @@ class _Kernel:
         try:
             text = self._rendered(diagnose(record))
         except TorchcrashError as error:  # as for a mistake in the project's own modes
-            text = f"There is no diagnosis: {error} The record is in {self._folder}."
+            problem = f"There is no diagnosis: {error} The record is in {self._folder}."
+            text = redaction.printed(problem)
         when = time.strftime("%H:%M on %Y-%m-%d")
         self._notices.post("kernel", f"torchcrash: the previous kernel died at {when}.\n\n{text}")
         say(text)
@@ -154,7 +159,8 @@ class _Kernel:
         self._folder = folder
         try:
             record_folder.save(record, folder)
-            shutil.copyfile(self._scratch / store.OUTPUT_FILE, folder / store.OUTPUT_FILE)
+            output = (self._scratch / store.OUTPUT_FILE).read_bytes()
+            files.write_atomically(folder / store.OUTPUT_FILE, output, private=True)
         except (TorchcrashError, OSError) as error:
             say(f"torchcrash: {error}")
 

@@ -3,8 +3,9 @@
 import dataclasses
 import os
 import shutil
+import sys
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from pytest_torchcrash import debug, files
 from pytest_torchcrash.capture import late_signals, record_folder, scheduler
@@ -13,12 +14,15 @@ from pytest_torchcrash.capture.record_writer import Background
 from pytest_torchcrash.capture.supervisor import FinishedJob, load_readers
 from pytest_torchcrash.catalog import project
 from pytest_torchcrash.cli import exiting
-from pytest_torchcrash.cli.messages import say
+from pytest_torchcrash.cli.messages import say, shows_locals
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import Record
 from pytest_torchcrash.runs import start
 from pytest_torchcrash.runs.start import RunRequest
+
+if TYPE_CHECKING:
+    from pytest_torchcrash.diagnosis import Diagnosis
 
 _LAST_WORDS_SECONDS = 2.0  # after a signal, how long a reader that has paused may hold us up
 
@@ -124,10 +128,15 @@ def _with_findings(record: Record, done: FinishedJob) -> Record:
 
 def _on_stall(record: Record, file: Path | None) -> None:
     from pytest_torchcrash.diagnosis import diagnose
-    from pytest_torchcrash.report import terminal
 
     with debug.ignoring(Exception):  # a fault of ours must not reach the job
-        say(f"\n{terminal.render(diagnose(record), file)}\n")
+        say(f"\n{rendered(diagnose(record), file)}\n")
+
+
+def rendered(diagnosis: "Diagnosis", location: Path | None) -> str:
+    from pytest_torchcrash.report import terminal
+
+    return terminal.render(diagnosis, location, with_locals=shows_locals(sys.stderr))
 
 
 def _tell(words: str) -> None:
@@ -153,7 +162,6 @@ def explain(saved: Saved) -> bool:
     """Print the diagnosis. False if there is none to print: Ctrl-C is no failure."""
     try:
         from pytest_torchcrash.diagnosis import diagnose, with_any_crash
-        from pytest_torchcrash.report import terminal
         from pytest_torchcrash.report.terminal import task
 
         diagnosis = diagnose(saved.run.record)
@@ -161,7 +169,7 @@ def explain(saved: Saved) -> bool:
         if not with_any_crash(diagnosis).failure or (failure and failure.signal == "SIGINT"):
             return False
         line = saved.folder and task.in_short(diagnosis, saved.folder.parent)
-        text = line or "\n" + terminal.render(diagnosis, saved.folder)
+        text = line or "\n" + rendered(diagnosis, saved.folder)
         with debug.ignoring(KeyboardInterrupt), late_signals.interruptible(_LAST_WORDS_SECONDS):
             say(text)
     except Exception as error:  # a fault of ours must not change how the job is seen to end

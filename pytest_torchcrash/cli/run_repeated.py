@@ -11,7 +11,6 @@ from pytest_torchcrash.cli import exiting, run_once
 from pytest_torchcrash.cli.messages import say
 from pytest_torchcrash.cli.run_once import Saved
 from pytest_torchcrash.diagnosis import Diagnosis, diagnose, with_any_crash
-from pytest_torchcrash.report import terminal
 from pytest_torchcrash.report.terminal import repeats
 from pytest_torchcrash.runs import script_run
 from pytest_torchcrash.runs.start import RunRequest
@@ -35,7 +34,7 @@ def repeat(request: RunRequest, times: int) -> NoReturn:
                 break  # a run that was told to end is no sample
             diagnosis = with_any_crash(diagnose(saved.run.record))
             if counts.add(diagnosis):
-                say("\n" + terminal.render(diagnosis, saved.folder) + "\n")
+                say("\n" + run_once.rendered(diagnosis, saved.folder) + "\n")
             say(f"torchcrash: run {number} of {times}: {diagnosis.outcome}")
             if saved.folder:
                 failed[saved.folder] = diagnosis.outcome != "pass"

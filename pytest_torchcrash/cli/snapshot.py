@@ -1,15 +1,16 @@
 """`torchcrash snapshot`"""
 
 import shlex
+import sys
 from pathlib import Path
 
 import click
 from click.core import ParameterSource
 
-from pytest_torchcrash import debug, files
+from pytest_torchcrash import debug, files, redaction
 from pytest_torchcrash.capture import job, snapshot_requests
 from pytest_torchcrash.cli import options
-from pytest_torchcrash.cli.messages import say
+from pytest_torchcrash.cli.messages import say, show, shows_locals
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.report import terminal, thread_groups
 from pytest_torchcrash.report.terminal import progress
@@ -25,9 +26,15 @@ from pytest_torchcrash.report.terminal import progress
 )
 @options.seconds("--stall", "With --pid: the job is stuck after S seconds without progress.", 5)
 @options.out("With --pid: where the record goes. Give all hosts of a job the same folder.")
+@options.with_locals
 @click.pass_context
 def snapshot(
-    context: click.Context, folder: Path, pid: int | None, stall: float, out: Path
+    context: click.Context,
+    folder: Path,
+    pid: int | None,
+    stall: float,
+    out: Path,
+    with_locals: bool,
 ) -> None:
     """Show where each process of a running job is, and let it go on.
 
@@ -41,7 +48,10 @@ def snapshot(
     def is_given(name: str) -> bool:
         return context.get_parameter_source(name) is not ParameterSource.DEFAULT
 
+    options.choose_locals(with_locals)
     if pid is None:
+        if with_locals:
+            raise click.UsageError("--locals goes with --pid, or with `torchcrash run`.")
         if is_given("stall") or is_given("out"):
             raise click.UsageError("--stall and --out go with --pid.")
         if str(folder).isdecimal() and not folder.is_dir():
@@ -56,7 +66,8 @@ def snapshot(
 def _ask_supervisors(folder: Path) -> None:
     with progress.status("Waiting for the jobs to answer"):
         taken, silent = snapshot_requests.take(folder)
-    click.echo("\n\n".join(thread_groups.render(record, path) for path, record in taken.items()))
+    told = (thread_groups.render(redaction.for_printing(taken[path]), path) for path in taken)
+    show("\n\n".join(told))
     for each in silent:
         say(f"torchcrash: {each}: no answer. Its supervisor is gone, or stopped.")
 
@@ -82,8 +93,11 @@ def _read_process(pid: int, seconds: float, out: Path) -> None:
         for at, record in enumerate(records):
             folders[at] = saving.save(record, out)
     finally:  # a full disk must not cost the answer
-        told = (terminal.render(each, folders.get(at)) for at, each in by_job(records).items())
-        click.echo("\n\n".join(told))
+        told = (
+            terminal.render(each, folders.get(at), with_locals=shows_locals(sys.stdout))
+            for at, each in by_job(records).items()
+        )
+        show("\n\n".join(told))
     here, in_all = attached.rank_counts(trees)
     if here < in_all:
         say(

@@ -65,9 +65,11 @@ def install(
         "metadata": facts.spec.get("metadata", {}) | {"torchcrash": {"python": python}},
     }
     files.writable_folder(folder)
-    files.write_atomically(folder / _SPEC_FILE, json.dumps(spec, indent=1).encode() + b"\n")
+    content = json.dumps(spec, indent=1).encode() + b"\n"
+    files.write_output(folder / _SPEC_FILE, content, lambda _: earlier is not None)
     for logo in Path(facts.logos).glob("logo-*"):
-        files.write_atomically(folder / logo.name, files.read_bytes(logo, _LIMIT_MIB))
+        if not os.path.lexists(folder / logo.name):  # it may be the user's own picture
+            files.write_atomically(folder / logo.name, files.read_bytes(logo, _LIMIT_MIB))
     return InstalledKernel(folder, display_name, earlier if earlier != python else None)
 
 

@@ -4,7 +4,7 @@ import hashlib
 import re
 from pathlib import Path
 
-from pytest_torchcrash import debug
+from pytest_torchcrash import debug, files
 from pytest_torchcrash.errors import TorchcrashError
 
 
@@ -27,4 +27,4 @@ class OldRecords:
 
             with debug.ignoring(OSError, TorchcrashError):
                 script_run.clear(folder)
-                folder.rmdir()
+                files.remove_if_empty(folder)

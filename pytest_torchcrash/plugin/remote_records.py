@@ -11,6 +11,7 @@ import pytest
 
 from pytest_torchcrash import files
 from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.record import store
 
 _TOKEN, _FILES = "torchcrash_token", "torchcrash_files"
 
@@ -61,7 +62,7 @@ class RemoteRecords:
             try:
                 if ".." in path.relative_to(self._out).parts:
                     raise ValueError
-                files.results_folder(path.parent)
+                store.claim(path.parent)
                 files.write_atomically(
                     path, zlib.decompress(base64.b64decode(packed)), private=True
                 )

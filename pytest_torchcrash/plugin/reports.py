@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_torchcrash import files
+from pytest_torchcrash import files, redaction
 from pytest_torchcrash.catalog import modes
 from pytest_torchcrash.errors import TorchcrashError, reason
 from pytest_torchcrash.plugin.options import shown
@@ -29,7 +29,7 @@ def with_bug_report(account: str, result: ScriptResult, out: Path, here: Path) -
         _write_markdown(result, out)
     said = "".join(problems) or f"Bug report: {shown(_markdown_path(result, out), here)}"
     first, _, rest = account.partition("\n")
-    return f"{first}\n{text.one_line(said, 10_000)}\n{rest}"
+    return f"{first}\n{text.one_line(redaction.printed(said), 10_000)}\n{rest}"
 
 
 class Reports:
@@ -44,6 +44,10 @@ class Reports:
     def said(self) -> list[str]:
         """Lines for the terminal: where the page is, or why a report is missing."""
         return [text.one_line(line, 10_000) for line in self._said]
+
+    def check(self) -> None:
+        """Raise if the page would replace a file of the user's."""
+        files.check_output(self._out / PAGE_FILE, html.is_ours)
 
     def write(self, results: Results, rest: RestOfRun | None = None) -> None:
         """Write the page and the job summary."""
@@ -75,7 +79,7 @@ class Reports:
         return contents.prepare(sources, self._results)
 
     def _write_page(self, about: Contents) -> None:
-        files.write_atomically(self._out / PAGE_FILE, html.render(about).encode())
+        files.write_output(self._out / PAGE_FILE, html.render(about).encode(), html.is_ours)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import pytest
 
-from pytest_torchcrash import debug, files
+from pytest_torchcrash import debug, files, redaction
 from pytest_torchcrash.environments import record_versions
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.plugin import options as option_reader
@@ -20,6 +20,7 @@ from pytest_torchcrash.plugin.options import Options, shown
 from pytest_torchcrash.plugin.remote_records import RemoteRecords, is_local
 from pytest_torchcrash.plugin.reports import Reports
 from pytest_torchcrash.plugin.targets import Targets
+from pytest_torchcrash.record import local_values
 from pytest_torchcrash.record.model import Target
 from pytest_torchcrash.report import text
 from pytest_torchcrash.report.terminal import comparison, progress, suite_summary
@@ -36,7 +37,7 @@ def _as_usage_errors() -> Iterator[None]:
     try:
         yield
     except TorchcrashError as error:
-        raise pytest.UsageError(text.inert(str(error))) from None
+        raise pytest.UsageError(text.inert(redaction.printed(str(error)))) from None
 
 
 def install(config: pytest.Config) -> None:
@@ -85,7 +86,10 @@ class Suite:
             with _as_usage_errors():
                 if options.baseline:
                     self._baseline = _baseline(options.baseline, options.pythons)
+                local_values.setting()
                 files.results_folder(options.out)
+                files.check_output(options.out / results.RESULTS_FILE, results.FORMAT.is_ours)
+                self._reports.check()
                 if any(map(is_local, gateways)):  # else this machine needs no torch
                     self._targets.interpreters()
                     if collection.is_whole_suite:
@@ -143,7 +147,7 @@ class Suite:
             self._problems.append("Every script was skipped, so this run checked nothing.")
             session.exitstatus = session.exitstatus or pytest.ExitCode.NO_TESTS_COLLECTED
         try:
-            results.FORMAT.save(self._gathered(), self._options.out)
+            results.save(self._gathered(), self._options.out)
         except TorchcrashError as error:
             self._problems.append(str(error))
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
@@ -158,14 +162,12 @@ class Suite:
         lines = suite_summary.lines(gathered, simulates, self._rest)
         if self._baseline:
             lines += [*comparison.of_suite(self._baseline, gathered), ""]
-        for line in lines:
-            terminalreporter.line(line, red=suite_summary.is_bad_news(line))
         out = shown(self._options.out, self._config.invocation_params.dir)
-        terminalreporter.line(text.one_line(f"Records and {results.RESULTS_FILE} are in {out}"))
-        for line in self._reports.said:
-            terminalreporter.line(line)
+        places = [text.one_line(f"Records and {results.RESULTS_FILE} are in {out}")]
+        for line in (*lines, *places, *self._reports.said):
+            terminalreporter.line(redaction.printed(line), red=suite_summary.is_bad_news(line))
         for problem in self._problems:
-            terminalreporter.line(text.inert(problem), red=True)
+            terminalreporter.line(text.inert(redaction.printed(problem)), red=True)
 
     def pytest_unconfigure(self) -> None:
         """collect_env is slow, so it comes when everything has been printed."""

@@ -4,21 +4,23 @@ All the texts of a report are read first, because a name that one of them gives 
 bare in another. Then each is rewritten.
 """
 
-import dataclasses
-import enum
 import getpass
 import os
 import platform
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.redaction import addresses, commands, credentials, identities
+from pytest_torchcrash.record import local_values
+from pytest_torchcrash.record.local_values import Locals
+from pytest_torchcrash.redaction import addresses, commands, credentials, identities, known_values
+from pytest_torchcrash.redaction.copying import Copier, FieldText
 from pytest_torchcrash.redaction.known_values import KnownValues
 from pytest_torchcrash.redaction.secret_values import is_secret
 from pytest_torchcrash.redaction.spans import Category, Span, merged
+from pytest_torchcrash.redaction.variables import Detail
 
 Data = TypeVar("Data")
 
@@ -44,70 +46,105 @@ _PLACEHOLDERS = {
     Category.HOME: "~",
     Category.USER: "<user>",
 }
+# A diagnosis quotes only the ends of a long output, and must come at once.
+_PRINTED_ENDS = 8192  # characters
+_HOST_FIELDS = ("host", "hosts")
 
 
-class _Text(NamedTuple):
-    """`name` is the variable's, or the argument before. `earlier` has several of those."""
-
-    value: str
-    field: str
-    name: str = ""
-    earlier: str = ""
-
-
-def redact(data: Data, opaque: tuple[type, ...] = ()) -> tuple[Data, tuple[str, ...]]:
-    """A redacted copy of `data`, and the kinds that were removed.
-
-    What is one object in `data` is one in the copy. Instances of `opaque` stay as they are.
-    """
-    texts: dict[_Text, None] = {}
-    _Rewriter(lambda text: texts.setdefault(text) or text.value, opaque).copy(data)
-    redactor = _Redactor(list(texts))
-    redacted: Data = _Rewriter(redactor.rewritten.__getitem__, opaque).copy(data)
+def redact(data: Data) -> tuple[Data, tuple[str, ...]]:
+    """A copy of `data` for a report, and the kinds that were removed."""
+    detail = _allowed(Detail.PUBLIC)
+    redactor = _Redactor(_texts(data, detail))
+    redacted: Data = Copier(redactor.rewritten.__getitem__, detail).copy(data)
     return redacted, tuple(kind.value for kind in Category if kind in redactor.removed)
 
 
-class _Rewriter:
-    def __init__(self, change: Callable[[_Text], str], opaque: tuple[type, ...]) -> None:
-        self._change, self._opaque = change, opaque
-        self._copies: dict[int, tuple[object, Any]] = {}  # with the original, to keep its id taken
-
-    def copy(self, node: Any, field: str = "") -> Any:
-        if isinstance(node, str):
-            return self._change(_Text(node, field))
-        if node is None or isinstance(node, (int, float, enum.Enum, *self._opaque)):
-            return node
-        if isinstance(node, dict):
-            if field in ("variables", "packages"):
-                return {key: self._change(_Text(value, field, key)) for key, value in node.items()}
-            return {key: self.copy(value, key) for key, value in node.items()}
-        if field == "command":
-            return type(node)(map(self._change, _arguments(node)))
-        if type(node) in (list, tuple):
-            return type(node)(self.copy(each, field) for each in node)
-        if id(node) not in self._copies:
-            fields = {name: self.copy(getattr(node, name), name) for name in _field_names(node)}
-            self._copies[id(node)] = node, type(node)(**fields)
-        return self._copies[id(node)][1]
+def unredacted(data: Data, with_locals: bool = False) -> Data:
+    """A copy for the user alone. It still has no text of local variables unless that is asked."""
+    detail = Detail.ALL if with_locals else _allowed(Detail.NO_TEXT)
+    copy: Data = Copier(lambda text: text.value, detail).copy(data)
+    return copy
 
 
-def _arguments(command: Sequence[str]) -> Iterator[_Text]:
-    last = earlier = ""
-    for word in command:
-        yield _Text(word, "command", last, earlier)
-        last, earlier = word[-64:], f"{earlier} {word}"[-256:]
+def for_printing(data: Data, with_locals: bool = False) -> Data:
+    """A copy of `data` from which to make a text that then goes through `printed`.
+
+    It is redacted like a report, before any line is wrapped or clipped. The job's own hosts keep
+    their names, since the answer may be to avoid one of them.
+    """
+    detail = Detail.ALL if with_locals else _allowed(Detail.PUBLIC)
+    texts = _texts(data, detail)
+    hosts = {_first_label(text.value) for text in texts if text.field in _HOST_FIELDS}
+
+    def keeps(span: Span, text: str) -> bool:
+        name = text[span.start : span.end]
+        if span.kind is Category.HOST:
+            return _first_label(name) in hosts
+        if span.kind is Category.HOME:  # only its name goes: the advice depends on the system
+            return "users" in name.lower()
+        return span.kind is Category.USER and known_values.identifies_nobody(name)
+
+    pieces = {text: _ends_and_middle(text) for text in texts}
+    ends = [end for head, _, tail in pieces.values() for end in (head, tail) if end.value]
+    rewritten = _Redactor(ends, keeps).rewritten
+
+    def change(text: FieldText) -> str:
+        head, middle, tail = pieces[text]
+        return rewritten.get(head, "") + middle + rewritten.get(tail, "")
+
+    copy: Data = Copier(change, detail).copy(data)
+    return copy
 
 
-def _field_names(node: Any) -> Iterable[str]:
-    """Of a struct, a named tuple or a dataclass."""
-    if dataclasses.is_dataclass(node):
-        return [each.name for each in dataclasses.fields(node)]
-    names: tuple[str, ...] = getattr(node, "__struct_fields__", None) or node._fields
-    return names
+def printed(text: str) -> str:
+    """Anything that we print, without secrets and e-mail addresses, and with `~` for our home.
+
+    Its paths and commands still work when they are pasted.
+    """
+    return without_secrets(identities.with_tilde(text))
+
+
+def without_secrets(data: Data) -> Data:
+    """Paths stay exactly as they are, for a program that reads them."""
+
+    def keeps(span: Span, text: str) -> bool:
+        if span.kind is Category.EMAIL:
+            return text.endswith("/", 0, span.start)  # some sites name folders so
+        return span.kind not in _SECRETS
+
+    redactor = _Redactor(_texts(data, Detail.NONE), keeps)
+    copy: Data = Copier(redactor.rewritten.__getitem__, Detail.NONE).copy(data)
+    return copy
+
+
+def _allowed(detail: Detail) -> Detail:
+    return Detail.NONE if local_values.wanted() is Locals.NONE else detail
+
+
+def _texts(data: object, detail: Detail) -> list[FieldText]:
+    texts: dict[FieldText, None] = {}
+    Copier(lambda text: texts.setdefault(text) or text.value, detail).copy(data)
+    return list(texts)
+
+
+def _ends_and_middle(text: FieldText) -> tuple[FieldText, str, FieldText]:
+    """Cut between lines or else between words, since nothing recognises half of a secret."""
+    value = text.value
+    if len(value) <= 3 * _PRINTED_ENDS:
+        return text, "", FieldText("", "")
+    head, tail = value[:_PRINTED_ENDS], value[-_PRINTED_ENDS:]
+    head = head.rpartition("\n")[0] or head.rpartition(" ")[0]
+    tail = tail.partition("\n")[2] or tail.partition(" ")[2]
+    middle = value[len(head) : len(value) - len(tail)]
+    return text._replace(value=head), middle, text._replace(value=tail)
 
 
 class _Redactor:
-    def __init__(self, texts: list[_Text]) -> None:
+    """`keeps` is given a span and its text, and says whether to leave it in."""
+
+    def __init__(
+        self, texts: list[FieldText], keeps: Callable[[Span, str], bool] = lambda span, text: False
+    ) -> None:
         self.removed: set[Category] = set()
         self._numbers: dict[Category, dict[str, int]] = {Category.HOST: {}, Category.ADDRESS: {}}
         self._versions = {text.value for text in texts if text.field == "packages"}
@@ -118,12 +155,12 @@ class _Redactor:
         known = KnownValues([*_of_this_machine(), *found], _code(texts))
         self.rewritten = {text: text.value for text in texts}
         for text, value in values.items():
-            chosen = [*spans[text], *known.find(value)]
+            chosen = [span for span in (*spans[text], *known.find(value)) if not keeps(span, value)]
             if text.field == _TEST_ID:
                 chosen = [span for span in chosen if span.kind in _SECRETS]
             self.rewritten[text] = self._replace(value, chosen)
 
-    def _find(self, value: str, text: _Text) -> Iterator[Span]:
+    def _find(self, value: str, text: FieldText) -> Iterator[Span]:
         is_named = text.name.startswith("-") or text.earlier.endswith(f" set {text.name}")
         names_it = text.field == "variables" or (is_named and "=" not in text.name)
         if names_it and is_secret(text.name, value):
@@ -156,17 +193,21 @@ class _Redactor:
             return _PLACEHOLDERS[kind]
         # Numbered, so that a log of several machines still says which one spoke.
         numbers = self._numbers[kind]
-        key = value.lower().partition(".")[0] if kind is Category.HOST else value
+        key = _first_label(value) if kind is Category.HOST else value
         return f"<{kind.name.lower()}-{numbers.setdefault(key, len(numbers) + 1)}>"
 
 
-def _is_kept(text: _Text) -> bool:
+def _first_label(host: str) -> str:
+    return host.lower().partition(".")[0]
+
+
+def _is_kept(text: FieldText) -> bool:
     if text.field in _SYMBOLS:
         return not _DATA_IN_SYMBOL.search(text.value)  # gdb prints a frame's arguments
     return text.field in _WORDS_OF_OURS | _VERSIONS | {"packages"}
 
 
-def _code(texts: list[_Text]) -> Iterator[str]:
+def _code(texts: list[FieldText]) -> Iterator[str]:
     for text in texts:
         if text.field in _SYMBOLS and _is_kept(text):
             yield text.value

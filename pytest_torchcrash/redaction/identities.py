@@ -1,8 +1,9 @@
 """Home directories, user names and host names, where their surroundings give them away.
 
-The text may come from any machine, so nothing here asks this one who it is.
+The text may come from any machine, so finding them does not ask this one who it is.
 """
 
+import os
 import re
 from collections.abc import Iterator
 
@@ -100,6 +101,15 @@ def find(text: str, is_code: bool) -> Iterator[Span]:
         # Numbers alone are an address or a rank.
         if span.kind is Category.USER or (name.strip("0123456789.") and not _PUBLIC.search(name)):
             yield span
+
+
+def with_tilde(text: str) -> str:
+    """`~` for our own home directory, but only where a shell would expand it again."""
+    home = os.path.expanduser("~").rstrip("/")
+    if home.count("/") < 2:  # /root or /workspace is nobody's
+        return text
+    quoted_or_home = rf"""(?<!\w)('[^'\n]*'|"[^"\n]*")|(?<![^\s(`]){re.escape(home)}(?=/)"""
+    return re.sub(quoted_or_home, lambda found: found[1] or "~", text)
 
 
 def starts_path(text: str, position: int) -> bool:

@@ -15,7 +15,8 @@ _COMMON_WORDS = """
     address admin anaconda app apps base bin cache call child code conda container cpu cuda data
     deadline debian default dev docker ec2-user env envs error exception fedora file gloo gpu guest
     home host idle jovyan jupyter last lib library lightning line linux local localhost log login
-    main master mnt mode model models most nccl net node nullptr numpy nvidia opt password peer pid
+    main master mnt mode model models most nccl net nobody node
+    nullptr numpy nvidia opt password peer pid
     pip process project projects public python python3 pytorch rank recent root run runner scratch
     secret server share shared signal site software src test tests thread timeout tmp token tools
     torch traceback train ubuntu user users usr var venv version work worker workspace
@@ -35,6 +36,10 @@ def _ordinary() -> frozenset[str]:
     rules = " ".join(str(mode.about.rule) for mode in modes.bundled())
     words = [*_COMMON, *keyword.kwlist, *dir(builtins), *_IDENTIFIER.findall(rules)]
     return frozenset(word.lower() for word in words)
+
+
+def identifies_nobody(name: str) -> bool:
+    return name.lower() in _COMMON
 
 
 class KnownValues:

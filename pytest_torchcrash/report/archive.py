@@ -109,6 +109,7 @@ def _files(run: ReportedRun, room: int) -> dict[str, str]:
 def _zipped(members: dict[str, str]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
+        archive.comment = files.SEAL.encode()
         for name, content in members.items():
             member = zipfile.ZipInfo(name)  # dated 1980, so the same input gives the same bytes
             member.external_attr = 0o100644 << 16
@@ -161,4 +162,4 @@ def _instructions(record: Record) -> list[str]:
         if script
         else "The script was not recorded."
     )
-    return [advice, markup.fenced([overview.command(each) for each in commands], "sh")]
+    return [advice, markup.fenced([text.command(each) for each in commands], "sh")]

@@ -1,6 +1,7 @@
 """What a report is about: diagnosed runs and a suite's table, redacted once for every format."""
 
 import dataclasses
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +9,6 @@ from typing import NamedTuple
 from pytest_torchcrash import redaction
 from pytest_torchcrash.catalog.modes import Mode, reading_order
 from pytest_torchcrash.diagnosis import Diagnosis, diagnose, diagnose_job, with_any_crash
-from pytest_torchcrash.diagnosis.modes.rules import Rule
 from pytest_torchcrash.diagnosis.ranks import jobs
 from pytest_torchcrash.diagnosis.ranks.jobs import Summarizer
 from pytest_torchcrash.probe.result import ProbeResult
@@ -30,6 +30,13 @@ class ReportInput(NamedTuple):
     probing: ProbeResult | None = None
 
 
+class Scope(enum.Enum):
+    """What a report on several runs is about. The runs that have no bearing on it stay out."""
+
+    ONE_FAILURE = enum.auto()
+    EVERY_FAILURE = enum.auto()
+
+
 @dataclass(frozen=True)
 class ReportedRun:
     """`result` is the suite's judgement of the run. `number` counts from 1, the earliest first."""
@@ -40,7 +47,7 @@ class ReportedRun:
     result: ScriptResult | None
     output: str
     probing: ProbeResult | None = None
-    is_secondary: bool = False  # another host of its job has the first failure
+    leader: int | None = None  # which source has its job's first failure, if that is another host
 
     @property
     def record(self) -> Record:
@@ -86,6 +93,7 @@ class Contents:
     columns: list[Column]
     rows: list[ScriptRow]
     removed: tuple[str, ...] | None
+    left_out: int = 0  # runs
 
     @property
     def by_interest(self) -> list[ReportedRun]:
@@ -98,7 +106,7 @@ class Contents:
             key=lambda run: (
                 not run.is_unexpected,
                 not run.has_failed,
-                run.is_secondary,
+                run.leader is not None,
                 -run.number,
             ),
         )
@@ -122,57 +130,88 @@ class Contents:
 
 
 def prepare(
-    sources: Sequence[ReportInput], results: Results | None, redact: bool = True
+    sources: Sequence[ReportInput],
+    results: Results | None,
+    redact: bool = True,
+    scope: Scope | None = None,
 ) -> Contents:
+    """Without a `scope`, it is about all of `sources`."""
     results = results or Results(0, {}, [])
     # Diagnosed first: redaction takes out words that rules need, and may give two hosts one name.
-    diagnoses, secondary = _diagnosed(sources)
+    runs = _diagnosed(sources, results)
+    chosen = _within(scope, runs) if scope else runs
+    folders = [sources[run.number - 1].folder for run in chosen]
     evidence = [
-        (diagnosis, source.folder, source.output, source.probing)
-        for diagnosis, source in zip(diagnoses, sources, strict=True)
+        (run.diagnosis, folder, run.output, run.probing)
+        for run, folder in zip(chosen, folders, strict=True)
     ]
     content = evidence, list(results.targets.items()), results.scripts
-    removed = None
     if redact:
-        content, removed = redaction.redact(content, opaque=(Mode, Rule))
+        content, removed = redaction.redact(content)
+    else:
+        content, removed = redaction.unredacted(content), None
     evidence, targets, shown = content
     # Joined by what they were called before: redaction may give two things one name.
     pairs = list(zip(results.scripts, shown, strict=True))
     judged = {original.record: result for original, result in pairs}
-    runs: dict[str | None, ReportedRun] = {}
+    by_folder: dict[str | None, ReportedRun] = {}
     every: list[ReportedRun] = []
     for at, (diagnosis, folder, output, probing) in enumerate(evidence):
-        record, result = diagnosis.record, judged.get(sources[at].folder)
-        name = result.id if result else folder or _name(record)
-        output = output or record.output
-        every.append(ReportedRun(at + 1, name, diagnosis, result, output, probing, at in secondary))
-        runs[sources[at].folder] = every[-1]
+        result = judged.get(folders[at])
+        name = result.id if result else folder or _name(diagnosis.record)
+        run = ReportedRun(at + 1, name, diagnosis, result, output, probing, chosen[at].leader)
+        every.append(run)
+        by_folder[folders[at]] = run
     labels = list(results.targets)
     rows: dict[str, ScriptRow] = {}
     for original, result in sorted(pairs, key=lambda pair: reading_order(pair[0].id)):
         row = rows.setdefault(original.id, ScriptRow(result.id, [None] * len(labels)))
-        row.cells[labels.index(original.target)] = Cell(result, runs.get(original.record))
+        row.cells[labels.index(original.target)] = Cell(result, by_folder.get(original.record))
     simulated = {result.target for result in results.scripts if result.simulated}
     columns = [
         Column(name, target, label in simulated)
         for label, (name, target) in zip(labels, targets, strict=True)
     ]
-    return Contents(every, columns, list(rows.values()), removed)
+    return Contents(every, columns, list(rows.values()), removed, len(runs) - len(chosen))
 
 
-def _diagnosed(sources: Sequence[ReportInput]) -> tuple[list[Diagnosis], set[int]]:
-    """One for each source, and the positions of those whose job is told of under another."""
+def _diagnosed(sources: Sequence[ReportInput], results: Results) -> list[ReportedRun]:
+    """One for each source, not yet named or redacted."""
     found = [diagnose(each.record, each.modes) for each in sources]
-    summarizer, secondary = Summarizer(), set()
+    summarizer, leaders = Summarizer(), dict[int, int]()
     hosts = [summarizer.of(each.record, at) for at, each in enumerate(sources)] if found[1:] else []
     for job in jobs.group(hosts):
         if len(job) > 1:
             modes = sources[job[0].number].modes
             chosen, diagnosis = diagnose_job(job, lambda at: sources[at].record, modes)
             found[chosen] = diagnosis
-            secondary |= {each.number for each in job} - {chosen}
-    # A report of a job that passed is wanted for the crash that it survived.
-    return [_about_crash(each) for each in found], secondary
+            leaders |= {each.number: chosen + 1 for each in job if each.number != chosen}
+    judged = {each.record: each for each in results.scripts}
+    runs = []
+    for at, source in enumerate(sources):
+        # A report of a job that passed is wanted for the crash that it survived.
+        diagnosis, result = _about_crash(found[at]), judged.get(source.folder)
+        output = source.output or diagnosis.record.output
+        run = ReportedRun(at + 1, "", diagnosis, result, output, source.probing, leaders.get(at))
+        runs.append(run)
+    return runs
+
+
+def _within(scope: Scope, runs: list[ReportedRun]) -> list[ReportedRun]:
+    """The failures, the other runs of their commands, and the other hosts of those jobs."""
+    first = Contents(runs, [], [], None).by_interest[0]
+    subjects = [first, *filter(first.is_reduced_from, runs)]
+    if scope is Scope.EVERY_FAILURE:
+        subjects += [run for run in runs if run.has_failed or run.result]
+    elif first.result:  # a suite's failures belong together
+        subjects += [run for run in runs if run.result and (run.has_failed or run.is_unexpected)]
+    commands = {(run.record.command, run.record.directory) for run in subjects}
+    wanted_jobs = {
+        run.leader or run.number
+        for run in runs
+        if (run.record.command, run.record.directory) in commands
+    }
+    return [run for run in runs if (run.leader or run.number) in wanted_jobs]
 
 
 def _about_crash(diagnosis: Diagnosis) -> Diagnosis:

@@ -16,12 +16,13 @@ from pytest_torchcrash.logs.loading import Input, LoadOptions
 from pytest_torchcrash.probe import result as probed
 from pytest_torchcrash.record import store
 from pytest_torchcrash.report import archive, contents, html, overview, text
-from pytest_torchcrash.report.contents import Contents, ReportInput
+from pytest_torchcrash.report.contents import Contents, ReportInput, Scope
 from pytest_torchcrash.report.markdown import bug_report
 from pytest_torchcrash.report.terminal import progress
 from pytest_torchcrash.suite import results
 
 _MARKDOWN, _PAGE, _ZIP = ".md", ".html", ".zip"
+_MARKDOWN_SEAL = f"<!-- {files.SEAL} -->"
 
 
 def write(path: Path, out: Path, form: str, redact: bool) -> list[str]:
@@ -30,15 +31,19 @@ def write(path: Path, out: Path, form: str, redact: bool) -> list[str]:
     _check(path, out, suffix)
     skipped: list[str] = []
     with progress.status(f"Reading {path}") as tell:
-        about = _read(path, suffix == _ZIP, redact, tell, skipped.append)
+        about = _read(path, suffix, redact, tell, skipped.append)
         tell(f"Writing {out}")
         data, cut = _render(about, suffix, form)
-        files.write_atomically(out, data)
+        files.write_output(out, data, _recogniser(suffix), private=not redact)
     said, chosen = [f"Wrote {out}"], about.by_interest[0]
-    if suffix == _MARKDOWN and len(about.runs) > 1:
-        said[0] += f", about {chosen.name} (of {len(about.runs)} runs)"
+    in_all = len(about.runs) + about.left_out
+    if suffix != _PAGE and in_all > 1:
+        said[0] += f", about {chosen.name} (of {in_all} runs)"
     if suffix != _PAGE:
         said.append(f"Title: {overview.title(chosen)}")
+    if about.left_out:
+        others = f"{about.left_out} unrelated run{'s' * (about.left_out > 1)}"
+        said.append(f"Left out: {others}. To report on one, give its own folder.")
     if cut:
         said.append(f"Cut to fit: {', '.join(cut)}.")
     said.append(f"{about.redaction} Read it before you share it.")
@@ -56,15 +61,22 @@ def _check(path: Path, out: Path, suffix: str) -> None:
     if os.path.exists(out) and not os.path.isfile(out):
         raise TorchcrashError(f"{out}: cannot write it: it is not a regular file.")
     files.writable_folder(out.parent)
+    if str(path) == "-" or os.path.exists(path):  # else that is the first thing to say
+        files.check_output(out, _recogniser(suffix))
+
+
+def _recogniser(suffix: str) -> Callable[[bytes], bool]:
+    return html.is_ours if suffix == _PAGE else files.is_sealed
 
 
 def _read(
     path: Path,
-    with_output: bool,
+    suffix: str,
     redact: bool,
     tell: Callable[[str], None],
     warn: Callable[[str], None],
 ) -> Contents:
+    with_output = suffix == _ZIP
     if path.name == results.RESULTS_FILE and os.path.isfile(path):
         path = path.parent
     beside = [probed.PROBE_FILE, *[store.OUTPUT_FILE] * with_output]
@@ -86,7 +98,8 @@ def _read(
             probing = probed.beside(file)
         sources.append(ReportInput(record, name, output, probing=probing))
     tell(f"{'Redacting' if redact else 'Diagnosing'} {len(loaded)} run{'s' * (len(loaded) > 1)}")
-    return contents.prepare(sources, results.load(path) if is_suite else None, redact)
+    scope = Scope.EVERY_FAILURE if suffix == _PAGE else Scope.ONE_FAILURE
+    return contents.prepare(sources, results.load(path) if is_suite else None, redact, scope)
 
 
 def _with_collect_env(loaded: list[Input], tell: Callable[[str], None]) -> list[Input]:
@@ -113,5 +126,5 @@ def _render(about: Contents, suffix: str, form: str) -> tuple[bytes, tuple[str, 
         return archive.render(about, form)
     if suffix == _PAGE:
         return html.render(about).encode(), ()
-    markdown, cut = bug_report.render(about, form)
+    markdown, cut = bug_report.render(about, form, _MARKDOWN_SEAL)
     return markdown.encode(), cut

@@ -1,7 +1,6 @@
 """Where no mode is sure: whose code failed, what to try next, and what to search for."""
 
 import re
-import shlex
 import textwrap
 import urllib.parse
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from pytest_torchcrash.logs.formats import tracebacks
 from pytest_torchcrash.record.model import Record
 from pytest_torchcrash.record.stack import NativeFrame
 from pytest_torchcrash.record.symbols import shorten
+from pytest_torchcrash.report import text
 
 _OF_TORCH = re.compile(r"(CUDA|HIP|cuDNN|NCCL) error|_STATUS_|c10::|report a bug to PyTorch")
 _CARRIERS = re.compile(
@@ -115,7 +115,7 @@ def commands(failure: Failure | None, record: Record) -> list[str]:
     if "sender" in lacking and failure and failure.signal == "SIGKILL":
         return [_KERNEL_LOG]
     is_whole = len(record.command) > 1 and not _NEEDS_A_SHELL.search(" ".join(record.command))
-    command = shlex.join(record.command) if is_whole else "YOUR_COMMAND"
+    command = text.command(record.command) if is_whole else "YOUR_COMMAND"
     if is_hang:
         return [f"torchcrash run --stall SECONDS -- {command}", "torchcrash snapshot --pid PID"]
     return [f"torchcrash run -- {command}"]

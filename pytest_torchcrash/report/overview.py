@@ -1,6 +1,5 @@
 """The sentences and facts that the Markdown, the zip and the page have in common."""
 
-import shlex
 from collections import Counter
 from collections.abc import Sequence
 
@@ -81,12 +80,6 @@ def paragraphs(run: ReportedRun) -> list[Finding]:
 def links(diagnosis: Diagnosis) -> list[str]:
     known = diagnosis.mode.about.links if diagnosis.mode else ()
     return [link for link in known if link.startswith(("https://", "http://"))]
-
-
-def command(words: Sequence[str]) -> str:
-    """As a shell takes it. A redacted home directory stays outside the quotes, to be expanded."""
-    quoted = (f"~/{shlex.quote(w[2:])}" if w.startswith("~/") else shlex.quote(w) for w in words)
-    return text.inert(" ".join(quoted))
 
 
 def versions(target: Target, simulated: bool = False) -> list[tuple[str, str]]:

@@ -1,6 +1,7 @@
 """Captured text on its way to a terminal."""
 
 import re
+import shlex
 import textwrap
 from collections.abc import Sequence
 
@@ -43,6 +44,12 @@ def labelled(label: str, text: str, wrap: bool = True) -> list[str]:
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def command(words: Sequence[str]) -> str:
+    """As a shell takes it. A redacted home directory stays outside the quotes, to be expanded."""
+    quoted = (f"~/{shlex.quote(w[2:])}" if w.startswith("~/") else shlex.quote(w) for w in words)
+    return inert(" ".join(quoted))
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:

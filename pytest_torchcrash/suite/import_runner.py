@@ -15,6 +15,7 @@ from pytest_torchcrash.catalog.scripts import Script
 from pytest_torchcrash.diagnosis import Diagnosis
 from pytest_torchcrash.environments.packages import NativePackage
 from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.record import store
 from pytest_torchcrash.runs import script_run
 from pytest_torchcrash.suite import check, import_checks
 from pytest_torchcrash.suite.check import Checked, CheckOptions
@@ -178,7 +179,7 @@ class ImportRunner:
 
     def _run(self, source: str, blank: ScriptResult, folder: Path, plan: CheckOptions) -> Checked:
         # It has no header, so that pytest never collects it from an old output folder.
-        path = files.writable_folder(plan.out / folder) / _SCRIPT_FILE
+        path = store.claim(plan.out / folder) / _SCRIPT_FILE
         files.write_atomically(path, source.encode())
         settings = Settings(gpus=min(1, len(plan.interpreter.target.gpus)))
         checked = check.run(Script(path, settings, (), SpecifierSet()), blank, folder, plan)

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec.structs import replace
 
+from pytest_torchcrash import files
 from pytest_torchcrash.diagnosis import Diagnosis
 from pytest_torchcrash.diagnosis.fingerprint import Fingerprint
 from pytest_torchcrash.errors import TorchcrashError
@@ -122,6 +123,12 @@ def gather(targets: dict[str, Target], results: Iterable[ScriptResult]) -> Resul
     # The file is for committing, and where an interpreter lies differs from machine to machine.
     portable = {label: replace(target, executable=None) for label, target in targets.items()}
     return Results(FORMAT_VERSION, portable, ordered)
+
+
+def save(results: Results, out: Path) -> None:
+    """`out` may be a folder of the user's, with a results.json of their own."""
+    data = FORMAT.encode(results).encode()
+    files.write_output(out / RESULTS_FILE, data, FORMAT.is_ours, private=True)
 
 
 def load(path: Path) -> Results:

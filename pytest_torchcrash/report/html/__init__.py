@@ -1,6 +1,7 @@
 """One HTML page for a run or a suite. It has no script and loads nothing, so it works anywhere."""
 
 import functools
+import re
 from typing import Any
 
 import jinja2
@@ -14,6 +15,7 @@ from pytest_torchcrash.report.terminal import suite_summary
 
 MAX_RUNS = 300
 _OUTPUT_LINES = 1000
+_FOOTER, _FOOTER_BYTES = re.compile(rb"<footer>\s*Made with pytest-torchcrash "), 1024
 
 
 def _inert(value: Any) -> Any:
@@ -38,6 +40,7 @@ def _template() -> jinja2.Template:
         probes=probes,
         sources=sources,
         story=story,
+        command=text.command,
         code_spans=text.code_spans,
         threads=threads,
         timeline=timeline,
@@ -45,6 +48,10 @@ def _template() -> jinja2.Template:
         version=__version__,
     )
     return environment.get_template("page.html")
+
+
+def is_ours(page: bytes) -> bool:
+    return bool(_FOOTER.search(page[-_FOOTER_BYTES:]))
 
 
 def render(report: Contents) -> str:

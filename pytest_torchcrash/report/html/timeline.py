@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pytest_torchcrash.diagnosis import Diagnosis
 from pytest_torchcrash.graph.failure import end_time
-from pytest_torchcrash.report import overview, text
+from pytest_torchcrash.report import text
 from pytest_torchcrash.report.html import process_rows
 
 MAX_PROCESSES = 200
@@ -55,7 +55,7 @@ def of(diagnosis: Diagnosis) -> Timeline:
             row.alike[0].pid if row.processes == 1 else None,
             min(row.depth, _MAX_INDENT),
             row.name,
-            text.one_line(overview.command(row.alike[0].command)),
+            text.one_line(text.command(row.alike[0].command)),
             process_rows.ending(row.alike[0], record),
             row.part,
             share(min((p.started for p in row.alike if p.started is not None), default=None)),

@@ -99,8 +99,8 @@ FORMS = {
 }
 
 
-def render(report: Contents, form_name: str = "pytorch") -> Fitted:
-    """The report on the most interesting of the subject's runs."""
+def render(report: Contents, form_name: str = "pytorch", comment: str = "") -> Fitted:
+    """The report on the most interesting of the subject's runs. `comment` follows the title."""
     form, run = FORMS[form_name], report.by_interest[0]
     probed = (each for each in report.by_interest if each.probing and run.is_reduced_from(each))
     run = dataclasses.replace(run, probing=next(probed, run).probing)
@@ -119,6 +119,7 @@ def render(report: Contents, form_name: str = "pytorch") -> Fitted:
     title = markup.prose(overview.title(run).replace("`", "'"))
     parts = [
         f"# {title}",
+        comment,
         *form.layout(run, opening, found),
         found.runs,
         f"Made with pytest-torchcrash {__version__}. {report.redaction}",

@@ -74,7 +74,7 @@ class Evidence:
 
 def gather(run: ReportedRun, report: Contents) -> Evidence:
     diagnosis, record, failure = run.diagnosis, run.record, run.diagnosis.failure
-    short = terminal.backtrace(diagnosis)
+    short = terminal.short_stack(diagnosis)
     whole = (
         full_stacks.lines(full_stacks.of(full_stacks.thread_of(failure), record)) if failure else []
     )
@@ -119,7 +119,7 @@ def _shortened(paragraph: str) -> str:
 
 
 def _command(record: Record) -> list[str]:
-    return _lines(overview.command(record.command))
+    return _lines(text.command(record.command))
 
 
 def _output(diagnosis: Diagnosis) -> list[str]:

@@ -76,5 +76,5 @@ def _cell(cell: Cell | None) -> str:
 def _account(run: ReportedRun) -> Block:
     on = f" on {run.result.target}" if run.result and run.result.target != "default" else ""
     caption = markup.prose(text.one_line(f"{overview.verdict(run)}{on}"))
-    lines = terminal.render(run.diagnosis).split("\n")
+    lines = terminal.as_it_is(run.diagnosis).split("\n")
     return Block("the failures", lines, caption=f"### {caption}")

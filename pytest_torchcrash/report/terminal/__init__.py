@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from pytest_torchcrash import redaction
 from pytest_torchcrash.diagnosis import Diagnosis, with_any_crash
 from pytest_torchcrash.graph.failure import Failure, main_thread
 from pytest_torchcrash.record.model import Record, Thread
@@ -9,13 +10,29 @@ from pytest_torchcrash.report import describe, findings, full_stacks, ranks, sho
 from pytest_torchcrash.report.text import labelled
 
 
-def render(diagnosis: Diagnosis, location: Path | None = None, dated: bool = False) -> str:
-    """`location` is where the record lies. With `dated`, it says when the run began."""
+def render(
+    diagnosis: Diagnosis,
+    location: Path | None = None,
+    dated: bool = False,
+    with_locals: bool = False,
+) -> str:
+    """Redacted. `location` is where the record lies. With `dated`, it says when the run began."""
+    shown = redaction.for_printing(diagnosis, with_locals)
+    return redaction.printed(as_it_is(shown, location, dated))
+
+
+def headline(diagnosis: Diagnosis) -> str:
+    """Redacted, and on one line."""
+    return redaction.printed(text.one_line(describe.headline(redaction.for_printing(diagnosis))))
+
+
+def as_it_is(diagnosis: Diagnosis, location: Path | None = None, dated: bool = False) -> str:
+    """For a diagnosis that is redacted already, or is not to be."""
     record = diagnosis.record
     mark = " (simulated CUDA)" if record.environment.simulated else ""
     word = "RUNNING" if record.progressed and not diagnosis.chain else diagnosis.outcome.upper()
     lines = [f"{word}{mark}  {text.one_line(describe.headline(diagnosis))}", ""]
-    if shown := backtrace(diagnosis):
+    if shown := short_stack(diagnosis):
         lines += [*(f"  {line}" for line in shown), ""]
     for label, paragraph, verbatim in findings.of(diagnosis):
         lines += labelled(label, paragraph, wrap=not verbatim)
@@ -25,11 +42,17 @@ def render(diagnosis: Diagnosis, location: Path | None = None, dated: bool = Fal
         lines += labelled("Record", str(location), wrap=False)
     if diagnosis.outcome == "pass" and (crash := with_any_crash(diagnosis)).failure:
         lines += ["", f"The crash that it survived: {text.one_line(describe.headline(crash))}", ""]
-        lines += render(crash).split("\n")[2:]
+        lines += as_it_is(crash).split("\n")[2:]
     return "\n".join(lines).rstrip()
 
 
 def backtrace(diagnosis: Diagnosis) -> list[str]:
+    """The short stack, redacted."""
+    lines = short_stack(redaction.for_printing(diagnosis))
+    return redaction.printed("\n".join(lines)).splitlines()
+
+
+def short_stack(diagnosis: Diagnosis) -> list[str]:
     """The native and the Python frames that matter, innermost first."""
     chain, record = diagnosis.chain, diagnosis.record
     if chain is None:

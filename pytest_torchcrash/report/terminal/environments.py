@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_torchcrash import debug
+from pytest_torchcrash import debug, redaction
 from pytest_torchcrash.environments import disk
 from pytest_torchcrash.environments.cache import BuiltEnvironment
 from pytest_torchcrash.report import text
@@ -16,7 +16,7 @@ def note(line: str) -> None:
     """A line that stays. It goes through `sys.stderr`, for which a spinner makes way."""
     with debug.ignoring(OSError):  # a closed stream must not end a build
         if sys.stderr:
-            print(text.one_line(line, _MAX_NOTE), file=sys.stderr, flush=True)
+            print(text.one_line(redaction.printed(line), _MAX_NOTE), file=sys.stderr, flush=True)
 
 
 def listing(environments: Sequence[BuiltEnvironment], root: Path) -> str:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from pytest_torchcrash import redaction
 from pytest_torchcrash.report import health, terminal, text
 from pytest_torchcrash.report.terminal import repeats
 from pytest_torchcrash.suite.results import ScriptResult
@@ -18,7 +19,8 @@ def mismatch(result: ScriptResult, verdict: Verdict, folder: Path, rerun: str) -
 def account(
     subject: str, verdict: Verdict, folder: Path, result: ScriptResult | None = None
 ) -> str:
-    """Expected against actual, the diagnosis, and the end of the output."""
+    """Expected against actual, the diagnosis, and the end of the output, all redacted."""
+    verdict, result = redaction.for_printing((verdict, result))
     record = verdict.diagnosis.record
     simulated = " (simulated CUDA)" if record.environment.simulated else ""
     remark = result.reason if result and verdict.against == "baseline" else None
@@ -40,10 +42,10 @@ def account(
         lines += [f"  {line}" for line in text.table([("", verdict.against, "actual", ""), *rows])]
     if result and result.rate:
         lines += ["", *repeats.lines(result)]
-    lines += ["", terminal.render(verdict.diagnosis, folder)]
+    lines += ["", terminal.as_it_is(verdict.diagnosis, folder)]
     if output := text.last_lines(record.output, _OUTPUT_LINES):
         lines += ["", "The output ends:", *(f"  | {line}".rstrip() for line in output)]
-    return text.inert("\n".join(lines))
+    return text.inert(redaction.printed("\n".join(lines)))
 
 
 def not_run(result: ScriptResult, rerun: str) -> str:
@@ -52,4 +54,4 @@ def not_run(result: ScriptResult, rerun: str) -> str:
 
 
 def _with_rerun(lines: list[str], rerun: str) -> str:
-    return text.inert("\n".join([*lines, "Rerun this script:", f"  {rerun}"]))
+    return text.inert(redaction.printed("\n".join([*lines, "Rerun this script:", f"  {rerun}"])))

@@ -1,6 +1,7 @@
 """The debug log, which `torchcrash -v` shows."""
 
 import logging
+from collections.abc import Callable
 from types import TracebackType
 from typing import TextIO
 
@@ -12,13 +13,18 @@ _FORMAT = "torchcrash debug %(asctime)s.%(msecs)03d %(module)s:%(lineno)d: %(mes
 class _OneLine(logging.Formatter):
     """Messages quote the job's output, which must not act on the terminal."""
 
+    def __init__(self, redact: Callable[[str], str]) -> None:
+        super().__init__(_FORMAT, "%H:%M:%S")
+        self._redact = redact
+
     def format(self, record: logging.LogRecord) -> str:
-        return super().format(record).encode("unicode_escape").decode()
+        return self._redact(super().format(record)).encode("unicode_escape").decode()
 
 
-def show(stream: TextIO) -> None:
+def show(stream: TextIO, redact: Callable[[str], str] = str) -> None:
+    """Call `redaction.show_debug_log`, which gives it the means to redact."""
     handler = logging.StreamHandler(stream)
-    handler.setFormatter(_OneLine(_FORMAT, "%H:%M:%S"))
+    handler.setFormatter(_OneLine(redact))
     log.addHandler(handler)
     log.setLevel(logging.DEBUG)
 

@@ -10,7 +10,7 @@ import platform
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.record import local_values
@@ -115,6 +115,10 @@ def without_secrets(data: Data) -> Data:
     redactor = _Redactor(_texts(data, Detail.NONE), keeps)
     copy: Data = Copier(redactor.rewritten.__getitem__, Detail.NONE).copy(data)
     return copy
+
+
+def show_debug_log(stream: TextIO) -> None:
+    debug.show(stream, lambda line: printed(for_printing(line)))
 
 
 def _allowed(detail: Detail) -> Detail:

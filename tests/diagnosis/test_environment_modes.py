@@ -79,6 +79,11 @@ LOGS = {
             "_ZN8pybind116detail11type_casterIN2at6TensorEvE4loadENS_6handleEb",
         )
     ],
+    "python-recursion-overflow likely": [
+        raised(
+            "RecursionError: maximum recursion depth exceeded", f"{SITE}/torch/serialization.py"
+        ).replace("line 9, in <module>", "line 9, in _save")
+    ],
     "libstdcxx-clash likely": [
         raised(f"ImportError: /lib64/libstdc++.so.6: version `CXXABI_1.3.15' not found ({FLOW})"),
         raised(

@@ -3,7 +3,9 @@
 import json
 import os
 import pickle
+import pickletools
 import random
+import sys
 
 import pytest
 
@@ -12,7 +14,14 @@ from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.logs import loading
 from pytest_torchcrash.report import terminal
 
-from support import SHARED
+from support import SHARED, TORCHCRASH, call
+
+# Runs a command, and prints the peak memory of its largest process in KiB.
+WITH_PEAK = """
+import os, resource, sys
+resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
+print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)
+"""
 
 
 def dump(called, finished):
@@ -74,13 +83,46 @@ def test_a_pickle_that_asks_for_code_runs_none(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_dump_with_changed_bytes_is_read_or_noted(tmp_path):
-    chance, whole = random.Random(0), pickle.dumps(WAITING, 2)
-    for _ in range(150):
-        damaged = bytearray(whole)
-        damaged[chance.randrange(len(whole))] = chance.randrange(256)
-        diagnosis = explain(tmp_path, [whole, whole, whole, damaged])
-        assert terminal.render(diagnosis).startswith("HANG")
+def damage(whole, chance):
+    """A changed byte, a lost or doubled stretch, or an opcode with a large number after it."""
+    at, length = chance.randrange(2, len(whole)), chance.randrange(1, 40)
+    opcode = chance.choice(pickletools.opcodes).code.encode("latin-1")
+    number = (1 << chance.randrange(20, 63)).to_bytes(8, "little")
+    return chance.choice(
+        [
+            whole[:at] + chance.randbytes(1) + whole[at + 1 :],
+            whole[:at] + whole[at + length :],
+            whole[:at] + whole[at - length :],
+            whole[:at] + opcode + number + whole[at:],
+            whole[:-1] + opcode + number[:4] + pickle.STOP,
+        ]
+    )
+
+
+def test_a_damaged_dump_is_read_or_noted_in_little_memory(tmp_path):
+    chance = random.Random(0)
+    for rank in range(200):
+        whole = pickle.dumps(WAITING, chance.randrange(2, 6))
+        (tmp_path / f"trace_{rank}").write_bytes(damage(whole, chance) if rank else whole)
+    done = call(sys.executable, "-c", WITH_PEAK, TORCHCRASH, "explain", tmp_path)
+    assert (done.stdout.split()[0], done.stderr) == ("HANG", "")
+    assert int(done.stdout.split()[-1]) < 150 << 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory")
+@pytest.mark.parametrize(
+    "harm",
+    [
+        pickle.LONG_BINPUT + (1 << 25).to_bytes(4, "little"),
+        pickle.BYTEARRAY8 + (1 << 30).to_bytes(8, "little"),
+        pickle.EMPTY_SET * 1_000_000,
+        pickle.NONE + (pickle.DUP + pickle.TUPLE2) * 80 + pickle.NONE + pickle.SETITEM,
+    ],
+    ids=["an index", "a length", "a repeated byte", "a key that takes years to hash"],
+)
+def test_a_dump_that_would_take_gigabytes_or_years_is_refused(tmp_path, harm):
+    with pytest.raises(TorchcrashError, match=r"rank_0: .* within the limits of \d s and \d+ MiB"):
+        explain(tmp_path, [pickle.dumps(WAITING, 2)[:-1] + harm + pickle.STOP])
 
 
 @pytest.mark.skipif(not (SHARED / "flight-recorder").exists(), reason="needs NVIDIA's dumps")

@@ -8,19 +8,16 @@ in a child, which the kernel limits too.
 
 import contextlib
 import os
-import pickle
-import resource
 import signal
 import struct
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.capture.linux import procfs
 from pytest_torchcrash.capture.stacks.native.cursor import FormatError
-from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.logs.input import limited
 
 _T = TypeVar("_T")
 
@@ -37,51 +34,7 @@ class _OverLimit(BaseException):
 
 def in_child(work: Callable[[], _T], name: str) -> _T:
     """What `work` returns or raises."""
-    reader, writer = os.pipe()
-    with warnings.catch_warnings():  # our other thread draws the progress, and the child does not
-        warnings.simplefilter("ignore", DeprecationWarning)
-        pid = os.fork()
-    if not pid:
-        try:
-            os.close(reader)
-            _answer(work, writer)
-        finally:
-            os._exit(0)
-    os.close(writer)
-    try:
-        with open(reader, "rb") as answers, debug.ignoring(EOFError, pickle.UnpicklingError):
-            answer: _T | Exception = pickle.load(answers)
-            if isinstance(answer, Exception):
-                raise answer
-            return answer
-    finally:
-        with debug.ignoring(OSError):  # where SIGCHLD is ignored, it is gone already
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-    raise TorchcrashError(
-        f"{name}: the core could not be read within the limits of {TOTAL_SECONDS} s and"
-        f" {TOTAL_MIB} MiB. It may be damaged."
-    )
-
-
-def _answer(work: Callable[[], object], writer: int) -> None:
-    in_use = procfs.kibibytes(procfs.status(os.getpid()).get("VmData")) or 0
-    for kind, limit in (
-        (resource.RLIMIT_CPU, TOTAL_SECONDS),
-        (resource.RLIMIT_DATA, in_use + (TOTAL_MIB << 20)),
-        (resource.RLIMIT_CORE, 0),
-    ):
-        with debug.ignoring(ValueError):  # it is lower already
-            resource.setrlimit(kind, (limit, limit))
-    try:
-        answer = work()
-    except MemoryError:  # no answer says that a limit was passed
-        return
-    except Exception as error:
-        debug.log.debug("reading the core failed", exc_info=error)
-        answer = error
-    with open(writer, "wb") as answers:
-        pickle.dump(answer, answers)
+    return limited.call(work, f"{name}: the core", TOTAL_SECONDS, TOTAL_MIB)
 
 
 @contextlib.contextmanager

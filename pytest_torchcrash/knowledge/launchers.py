@@ -4,6 +4,8 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 
+import msgspec
+
 from pytest_torchcrash import knowledge
 from pytest_torchcrash.knowledge.frames import file_and_function
 from pytest_torchcrash.record.exceptions import Traceback
@@ -11,6 +13,14 @@ from pytest_torchcrash.record.stack import PythonFrame
 
 WORKER_NAME = "pt_data_worker"  # what a DataLoader worker calls itself to the kernel
 _PYTHON = re.compile(r"python[\d.]*[a-z]?")
+
+
+class Heading(knowledge.Entry, frozen=True):
+    line: str
+    process: str = ""
+    rank: str = ""
+    passed_on: bool = False
+    raised_again_in: str | None = None
 
 
 class Launcher(knowledge.Entry, frozen=True):
@@ -30,6 +40,11 @@ class Launcher(knowledge.Entry, frozen=True):
     notices: tuple[str, ...] = ()
     frames: tuple[str, ...] = ()
     scheduler: tuple[str, ...] = ()
+    task: str | None = None
+    job_id: tuple[str, ...] = ()
+    named_in: dict[str, str] = msgspec.field(default_factory=dict)
+    default_name: str | None = None
+    heading: Heading | None = None
 
 
 class _Helpers(knowledge.Entry, frozen=True):
@@ -46,6 +61,7 @@ class _Table(knowledge.Entry, frozen=True):
 
 _TABLE = knowledge.load("launchers.toml", _Table)
 ALL = _TABLE.launcher
+HEADINGS = [each.heading for each in ALL if each.heading]
 
 
 @functools.cache
@@ -116,6 +132,34 @@ def _frames() -> re.Pattern[str]:
 
 def is_launchers(frame: PythonFrame) -> bool:
     return bool(_frames().search(file_and_function(frame)))
+
+
+def job_name(command: Sequence[str], variables: Mapping[str, str]) -> str | None:
+    """As in "submitit job 7", for a process that runs one of a framework's jobs."""
+    for launcher in ALL:
+        if runs_tasks_of(launcher, command):
+            for name in launcher.job_id:
+                if name in variables:
+                    return f"{launcher.name} job {variables[name]}"
+    return None
+
+
+def runs_tasks_of(launcher: Launcher, command: Sequence[str]) -> bool:
+    return launcher.task is not None and any(word.endswith(launcher.task) for word in command)
+
+
+def variable_with_name(frame: PythonFrame) -> str | None:
+    """The local variable of this frame that has the name of its process."""
+    text = file_and_function(frame)
+    for launcher in ALL:
+        for pattern, variable in launcher.named_in.items():
+            if re.search(pattern, text):
+                return variable
+    return None
+
+
+def is_default_name(name: str) -> bool:
+    return any(re.fullmatch(pattern, name) for pattern in _gathered("default_name"))
 
 
 def is_python(command: Sequence[str]) -> bool:

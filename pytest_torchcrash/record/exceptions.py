@@ -23,7 +23,8 @@ class Traceback(msgspec.Struct, frozen=True, omit_defaults=True):
     `rank`, `worker` and `origin` are set if the text says where it was raised. If another process,
     a group or a handler passed it on, `relayed_at` has those frames. It was printed at `time`, and
     `outlived` means that the output of an ordinary run follows it. `before` has the exceptions
-    that it was raised from or in the handling of, the oldest first.
+    that it was raised from or in the handling of, the oldest first. `process_name` is what
+    the text calls the process that raised it.
     """
 
     type: str
@@ -37,6 +38,7 @@ class Traceback(msgspec.Struct, frozen=True, omit_defaults=True):
     time: float | None = None
     outlived: bool = False
     before: tuple["Traceback", ...] = ()
+    process_name: str | None = None
 
     @property
     def summary(self) -> str:

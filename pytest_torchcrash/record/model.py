@@ -206,6 +206,7 @@ class Process(_Data, frozen=True):
     role: Role | None = None
     rank: int | None = None
     worker: int | None = None
+    name: Annotated[str | None, msgspec.Meta(description="What its framework calls it.")] = None
     forked: bool | None = None
     started: float | None = None
     ended: float | None = None

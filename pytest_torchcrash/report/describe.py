@@ -14,7 +14,7 @@ from pytest_torchcrash.knowledge.schedulers import Ending
 from pytest_torchcrash.logs import flight_dumps
 from pytest_torchcrash.record.model import Process, Record, Role, Signal, Target
 from pytest_torchcrash.record.stack import PythonFrame
-from pytest_torchcrash.report import paths
+from pytest_torchcrash.report import paths, text
 
 SIMULATED = "on the simulated CUDA runtime, not on a GPU"
 
@@ -28,6 +28,7 @@ SCHEDULER_ENDINGS = {
 
 _NULL_PAGE = 4096
 _MAX_SPANS = 6
+_MAX_NAME = 60
 _CODE_FILE = re.compile(r"\.so(\.[\w.]+)?( \(deleted\))?$|/s?bin/|^\[v(dso|var|syscall)")
 _NOUNS: dict[Role | None, tuple[str, str]] = {
     "main": ("the", "main process"),
@@ -76,7 +77,14 @@ def name(role: Role | None, rank: int | None, worker: int | None, with_article: 
 def who(process: Process) -> str:
     if process.rank is None and not process.forked and launchers.is_launcher(process.command):
         return "the launcher"
+    if process.role == "child" and process.name:
+        return _own_name(process.name, process.rank)
     return name(process.role, process.rank, process.worker)
+
+
+def _own_name(called: str, rank: int | None) -> str:
+    called = text.one_line(called, _MAX_NAME)
+    return called if rank is None else f"{called} of rank {rank}"
 
 
 def file_and_line(frame: PythonFrame) -> str:
@@ -116,9 +124,15 @@ def date(began: str) -> str:
 def subject(failure: Failure) -> str:
     """Who it is, with the pid where that is known."""
     process = failure.process
+    printed_name = failure.error.process_name if failure.error else None
+    if failure.role == "child" and printed_name:
+        said = _own_name(printed_name, failure.rank)
+    elif failure.raised_in or failure.is_tied:
+        said = name(failure.role, failure.rank, failure.worker)
+    else:
+        said = who(process)
     if failure.raised_in or failure.is_tied:
-        return name(failure.role, failure.rank, failure.worker)
-    said = who(process)
+        return said
     details = [] if process.pid is None else [f"pid {process.pid}"]
     if failure.role == "child" and process.command and not process.forked and said[:2] == "a ":
         details.insert(0, process.command[0].rpartition("/")[2])

@@ -7,7 +7,7 @@ from pytest_torchcrash.capture.stacks.image import ProcessImage
 from pytest_torchcrash.capture.stacks.native import modules
 from pytest_torchcrash.capture.stacks.native.unwinder import Unwinder
 from pytest_torchcrash.capture.stacks.python import PythonProcess, PythonThread, Unreadable
-from pytest_torchcrash.capture.tracing import roles
+from pytest_torchcrash.capture.tracing import names, roles
 from pytest_torchcrash.capture.tracing.tree import Delivery, Node
 from pytest_torchcrash.encoding import encodable
 from pytest_torchcrash.record.model import FAULTS, Mapping
@@ -76,6 +76,7 @@ def add_python_stacks(node: Node, image: ProcessImage) -> None:
     node.threads, node.collecting = tuple(threads), python.is_collecting()
     roles.from_own_stack(node, python)
     roles.from_torch(node, python)
+    names.from_own_stack(node, python)
 
 
 def add_mapping(node: Node, image: ProcessImage) -> None:

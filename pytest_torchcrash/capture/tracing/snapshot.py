@@ -6,7 +6,7 @@ from pytest_torchcrash.capture.activity import Activity
 from pytest_torchcrash.capture.linux import open_files, procfs, resources, sockets
 from pytest_torchcrash.capture.stacks import live
 from pytest_torchcrash.capture.stacks.image import ProcessImage
-from pytest_torchcrash.capture.tracing import from_image, inheritance, roles, system_calls
+from pytest_torchcrash.capture.tracing import from_image, inheritance, names, roles, system_calls
 from pytest_torchcrash.capture.tracing.tree import Delivery, Node
 from pytest_torchcrash.encoding import encodable
 from pytest_torchcrash.errors import reason
@@ -36,6 +36,7 @@ def take(
     node.seen = None
     node.was_listening = node.role == "child" and sockets.is_listening(reader)
     roles.uses_torch(node)
+    names.from_kernel(node, reader)
     try:
         with live.image(node.pid, registers, pause) as image:
             from_image.add_native_stacks(node, image, fatal, earlier)

@@ -44,6 +44,7 @@ class Node:
     role: Role = "child"
     rank: int | None = None
     worker: int | None = None
+    name: str | None = None
     forked: bool = True
     variables: dict[str, str] = field(default_factory=dict)  # those that name ranks
     is_given_rank: bool = False
@@ -141,6 +142,7 @@ class Node:
             rank=ranked.own_rank if ranked else None,
             local_rank=None if self.local_rank == self.own_rank else self.local_rank,
             worker=self.worker,
+            name=self.name,
             forked=self.forked,
             started=self.started,
             ended=self.ended,

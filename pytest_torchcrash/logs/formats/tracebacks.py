@@ -11,11 +11,12 @@ from pytest_torchcrash.knowledge import lost_peers, roles
 from pytest_torchcrash.logs import cleanup
 from pytest_torchcrash.logs.cleanup import lines
 from pytest_torchcrash.logs.cleanup.lines import Line, Writer
-from pytest_torchcrash.logs.formats import ipython_and_rich
+from pytest_torchcrash.logs.formats import headings, ipython_and_rich
 from pytest_torchcrash.logs.formats.clues import Clue, Reader, about_writer
+from pytest_torchcrash.logs.formats.headings import Whose
 from pytest_torchcrash.logs.progress import ProgressCounter
 from pytest_torchcrash.record.exceptions import Origin, Traceback
-from pytest_torchcrash.record.stack import PythonFrame, fold
+from pytest_torchcrash.record.stack import PythonFrame, Stack, fold
 
 UNNAMED = "an exception whose name is cut off"
 
@@ -59,6 +60,8 @@ class _Draft:
     origin: Origin | None = None
     before: Traceback | None = None  # the one that it was raised from, or in the handling of
     group: Traceback | None = None  # the exception group whose first member it is
+    whose: Whose | None = None
+    relayed_at: Stack[PythonFrame] | None = None
     style: str = "plain"
     announced: str = ""  # the type, which IPython names in its heading too
     mingled: bool = False
@@ -84,6 +87,7 @@ class Tracebacks(Reader):
                 _FRAME,
                 _SURELY,
                 _PREFACE,
+                headings.ANY,
                 ipython_and_rich.IPYTHON,
                 ipython_and_rich.RICH,
             )
@@ -94,13 +98,19 @@ class Tracebacks(Reader):
         super().__init__(emit)
         self._draft: _Draft | None = None
         self._preface: tuple[int, re.Match[str]] | None = None
+        self._whose: Whose | None = None  # of the traceback that is about to begin
+        self._to_be_raised: tuple[Whose, Clue] | None = None
         self._box = ipython_and_rich.RichBox()
 
     def feed(self, line: Line) -> bool:
         text = line.text
         if self._draft and line.position - self._draft.clue.end > _REACH:
             self.close()
+        if self._whose and self._whose.is_just_before(line) and _FRAME.match(text):
+            self._begin(line, "plain")  # Ray prints its heading in place of Python's
         draft = self._draft
+        if whose := headings.read(line):
+            self._whose = whose
         if preface := _PREFACE.match(text):
             self._preface = line.position, preface
             if draft:
@@ -132,17 +142,21 @@ class Tracebacks(Reader):
         last, said = self._draft, {}
         if self._preface and line.position - self._preface[0] <= _MESSAGE_LINES:
             said = {key: value for key, value in self._preface[1].groupdict().items() if value}
-        self._preface = None
+        whose = self._whose if self._whose and self._whose.is_just_before(line) else None
+        self._preface = self._whose = None
+        if last and whose and whose.heading.passed_on:
+            return self._begin_passed_on(line, last, whose)
         if last and last.type is None and last.style == style == "plain" and not said:
             last.mingled = True  # two processes are writing the same traceback
             return last
         fatal = said.keys().isdisjoint(("harmless", "later_member"))
-        draft = _Draft(about_writer("traceback", line), style=style, fatal=fatal)
+        draft = _Draft(about_writer("traceback", line), style=style, fatal=fatal, whose=whose)
         if last and (passed_on or said.keys() & {"rank", "chained", "member"}):
             draft.clue, draft.worker, draft.fatal = last.clue, _worker(last), last.fatal
             draft.clue.end, draft.group = line.position, last.group
             if "chained" in said and last.type:
                 draft.before = _finished(last)
+                draft.whose, draft.relayed_at = last.whose, last.relayed_at
             elif "member" in said and last.type:
                 draft.group = last.group or _finished(last)
         else:
@@ -153,6 +167,17 @@ class Tracebacks(Reader):
             draft.origin = "task"
         if rank := said.get("rank") or said.get("summary"):
             draft.clue.rank, draft.is_reported = int(rank), True
+        self._draft = draft
+        return draft
+
+    def _begin_passed_on(self, line: Line, outer: _Draft, whose: Whose) -> _Draft:
+        """Of several that one exception quotes, the first counts that is not about a peer."""
+        draft = _Draft(outer.clue, fatal=outer.fatal, time=outer.time, whose=whose)
+        draft.relayed_at = outer.relayed_at or fold(outer.frames[::-1])
+        if outer.relayed_at and outer.type and lost_peers.is_own_failure(_finished(outer)):
+            self.close()
+            draft.clue, draft.fatal = about_writer("traceback", line), False
+        draft.clue.end = line.position
         self._draft = draft
         return draft
 
@@ -181,6 +206,10 @@ class Tracebacks(Reader):
         clue = draft.clue
         if draft.type:
             clue.raised = _within_group(_finished(draft), draft.group)
+            if self._to_be_raised:
+                clue.raised = headings.raised_again(clue.raised, *self._to_be_raised)
+            if draft.whose and draft.whose.heading.raised_again_in:
+                self._to_be_raised = draft.whose, clue
             stack = clue.raised.relayed_at or clue.raised.stack
             clue.role, clue.forked = roles.of_printed_stack(stack.frames)
             if clue.raised.worker is not None:
@@ -211,7 +240,9 @@ def _finished(draft: _Draft) -> Traceback:
     own = Traceback(
         draft.type or "", message, stack, draft.clue.rank, _worker(draft), draft.fatal, origin
     )
-    own = replace(own, time=draft.time)
+    own = replace(own, time=draft.time, relayed_at=draft.relayed_at)
+    if draft.whose:
+        own = draft.whose.added_to(own)
     if (before := draft.before) is None:
         return own
     if before.origin == "pool" and before.relayed_at is None:
@@ -270,6 +301,11 @@ def _is_source(draft: _Draft, text: str) -> bool:
     return inside and bool(text.strip(" ^~.")) and draft.style != "rich"
 
 
+def _rank(clue: Clue, error: Traceback) -> int | None:
+    known = (rank for rank in (clue.rank, clue.task, error.rank) if rank is not None)
+    return next(known, None)
+
+
 def unwrapped(error: Traceback) -> Traceback:
     """A DataLoader raises its worker's exception again, with the traceback in the message."""
     if not _FROM_WORKER.match(error.message):
@@ -311,7 +347,7 @@ def parse(output: str) -> tuple[Traceback, ...]:
     return tuple(
         replace(
             clue.raised,
-            rank=clue.task if clue.rank is None else clue.rank,
+            rank=_rank(clue, clue.raised),
             outlived=progress.between(clue.end) >= _STEPS,
         )
         for clue in sorted(clues, key=lambda clue: clue.position)

@@ -81,6 +81,8 @@ def _kind_name(process: Process) -> str:
 
 
 def _name(process: Process) -> str:
+    if process.role == "child" and process.name:
+        return text.one_line(process.name, 40)
     if process.role == "child" and process.command and not process.forked:
         return text.one_line(process.command[0].rpartition("/")[2], 24)
     # The tree shows whose a worker or a child is.

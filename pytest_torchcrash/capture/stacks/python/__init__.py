@@ -129,11 +129,11 @@ class PythonProcess:
         found: dict[str, str | int] = {}
         for frame in stack.frames:
             for name in telling_variables(frame):
-                if (value := self._value(tid, frame, name)) is not None:
+                if (value := self.value(tid, frame, name)) is not None:
                     found.setdefault(name.rpartition(".")[2], value)
         return found
 
-    def _value(self, tid: int, frame: PythonFrame, name: str) -> str | int | None:
+    def value(self, tid: int, frame: PythonFrame, name: str) -> str | int | None:
         """That of a local variable, or of its attribute."""
         variable, _, attribute = name.partition(".")
         with debug.ignoring(OSError, ValueError):

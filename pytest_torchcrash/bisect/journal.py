@@ -6,6 +6,7 @@ import msgspec
 
 from pytest_torchcrash import debug, files
 from pytest_torchcrash.bisect.search import ReleaseRuns
+from pytest_torchcrash.record import store
 
 _FILE = "bisect.json"
 
@@ -19,7 +20,7 @@ class SavedSteps:
     """`question` is a digest of all that the answers depend on. Those to another are ignored."""
 
     def __init__(self, folder: Path, question: str) -> None:
-        self._path = files.writable_folder(folder) / _FILE
+        self._path = store.claim(folder) / _FILE
         self._saved = _Saved(question, {})
         # A damaged journal costs only time: every step can be taken again.
         with debug.ignoring(OSError, ValueError, RecursionError, msgspec.DecodeError):
@@ -32,4 +33,4 @@ class SavedSteps:
 
     def add(self, tried: ReleaseRuns) -> None:
         self._saved.sightings[tried.version] = tried
-        files.write_atomically(self._path, msgspec.json.encode(self._saved))
+        files.write_atomically(self._path, msgspec.json.encode(self._saved), private=True)

@@ -30,6 +30,7 @@ from pytest_torchcrash.environments.scratch import Scratch
 from pytest_torchcrash.environments.uv import Uninstallable
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.runs import obstacles, script_run
+from pytest_torchcrash.runs.containment.session import Containment
 
 _END_RUNS = 3  # at least, because a crash that comes and goes would mislead every step
 
@@ -43,6 +44,7 @@ class BisectOptions:
     cuda: Cuda
     repeat: int
     out: Path
+    containment: Containment
 
     @functools.cached_property
     def folder(self) -> Path:
@@ -62,7 +64,8 @@ def run(
 ) -> Bisection:
     """None stands for the newest release. `on_step` is told whether a step is an earlier run's."""
     index, folder = question.index, question.folder
-    files.writable_folder(question.out)
+    files.results_folder(question.out)
+    question.containment.check()
     old, new = index.release(old), index.release(new)
     if Version(old.public) >= Version(new.public):
         raise TorchcrashError(
@@ -154,9 +157,9 @@ class _Runner:
             self._progress.doing(f"{request.label}: run {len(seen.runs) + 1}")
             # The record of a failure is not overwritten by that of a later pass.
             place = question.folder / version / ("later" if seen.failures else "")
-            result = fingerprint.of(
-                with_any_crash(diagnose(script_run.run(question.script, target, place), known))
-            ).across_builds()
+            contained = question.containment.run
+            record = script_run.run(question.script, target, place, start_run=contained)
+            result = fingerprint.of(with_any_crash(diagnose(record, known))).across_builds()
             seen = replace(seen, runs=(*seen.runs, result))
             self._journal.add(seen)
         return seen, False

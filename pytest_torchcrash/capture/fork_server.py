@@ -7,15 +7,18 @@ the script sets before its imports. So they may screen a script, and never give 
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.capture.guard import Guard
 from pytest_torchcrash.capture.job import Job
 from pytest_torchcrash.capture.linux import ptrace
+from pytest_torchcrash.capture.linux.ptrace import Event
 from pytest_torchcrash.errors import TorchcrashError, reason
 from pytest_torchcrash.injected import fork_server
 
@@ -24,9 +27,16 @@ _ANSWER_SECONDS = 30
 
 @contextlib.contextmanager
 def serving(
-    python: str, modules: Sequence[str], variables: Mapping[str, str], seconds: float
+    python: str,
+    modules: Sequence[str],
+    variables: Mapping[str, str],
+    seconds: float,
+    guard: Guard | None = None,
 ) -> Iterator[str | None]:
-    """The value for a job's `server`, or None if the imports did not end well within `seconds`."""
+    """The value for a job's `server`, or None if the imports did not end well within `seconds`.
+
+    With a `guard` the imports are contained, and so must each job be.
+    """
     ours, theirs = socket.socketpair()
     # Whoever can reach the socket can run code, and only we can enter this folder.
     with (
@@ -47,11 +57,38 @@ def serving(
             theirs.close()
             ours.settimeout(seconds)
             is_ready = False
-            with debug.ignoring(TimeoutError):
+            with debug.ignoring(OSError):
+                if guard:
+                    threading.Thread(target=_guard, args=(process.pid, ours, guard)).start()
+                else:
+                    ours.sendall(fork_server.NO_FILTER)
                 is_ready = bool(ours.recv(1))
             yield folder if is_ready else None
         finally:
-            process.kill()
+            with debug.ignoring(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def _guard(pid: int, server: socket.socket, guard: Guard) -> None:
+    """Trace the server through its imports. As this thread ends, the kernel lets go of it."""
+    try:
+        ptrace.seize(pid, kill_on_exit=False, filtered=True)
+        server.sendall(guard.filter_program())
+    except OSError as error:
+        debug.ignored(error)
+        server.shutdown(socket.SHUT_RDWR)
+        return
+    while stop := ptrace.wait_for_own():
+        is_signal = stop.event is Event.SIGNAL
+        is_done = is_signal and stop.signal == fork_server.IMPORTED
+        if stop.tid == pid and (is_done or stop.event is Event.GONE):
+            return
+        if stop.event is Event.SECCOMP:
+            guard.on_entry(stop.tid)
+        elif stop.event is Event.CALL_EXIT:
+            guard.on_exit(stop.tid)
+        else:
+            ptrace.resume(stop.tid, stop.signal if is_signal else 0)
 
 
 class Fork:
@@ -61,7 +98,9 @@ class Fork:
 
     def __init__(self, job: Job, streams: Mapping[int, int], guard: Guard | None = None) -> None:
         self._job, self._guard = job, guard
-        self._streams = [os.dup(streams[number]) for number in sorted(streams)]
+        self._descriptors = [os.dup(streams[number]) for number in sorted(streams)]
+        if guard:
+            self._descriptors += guard.rulesets()
         self._connection = socket.socket(socket.AF_UNIX)
         self._connection.settimeout(_ANSWER_SECONDS)
         try:
@@ -83,9 +122,9 @@ class Fork:
         }
         data = json.dumps(request).encode()
         with self._connection:
-            socket.send_fds(self._connection, [data[:1]], self._streams)
+            socket.send_fds(self._connection, [data[:1]], self._descriptors)
             self._connection.sendall(data[1:])
-        for descriptor in self._streams:
+        for descriptor in self._descriptors:
             os.close(descriptor)
 
     def check(self) -> None:

@@ -9,6 +9,9 @@ class Guard(Protocol):
     def confine(self) -> None:
         """In the job's first process, before it becomes the command. Raises OSError."""
 
+    def filter_program(self) -> bytes:
+        """For a process that installs the filter itself."""
+
     def rulesets(self) -> list[int]:
         """Landlock's, as descriptors, for a fork that has inherited the filter."""
 

@@ -36,6 +36,8 @@ class PendingRecord(NamedTuple):
 def initial(job: Job, variables: dict[str, str]) -> Record:
     """What is known before the command starts."""
     now = time.time()
+    if job.contained:
+        source_lines.laid_over.update(job.contained.laid_over)
     return Record(
         version=FORMAT_VERSION,
         torchcrash=__version__,

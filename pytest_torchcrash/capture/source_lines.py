@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,8 +22,13 @@ _MAX_LINE = 200
 _UNREADABLE = (TorchcrashError, SyntaxError, ValueError, LookupError)
 
 
+# The file that the job of this process sees at a path, where that is not the real one.
+laid_over: dict[str, str | None] = {}
+
+
 def _source(path: Path, limit_mib: int) -> str:
     """Decoded as Python decodes it."""
+    path = Path(laid_over.get(os.path.abspath(path)) or path)
     return importlib.util.decode_source(files.read_bytes(path, limit_mib))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from pytest_torchcrash.capture.job import require_posix
-from pytest_torchcrash.cli import options
+from pytest_torchcrash.cli import options, rerunning
 from pytest_torchcrash.cli.messages import say
 
 _NO_CHANGE, _INTERRUPTED = 1, 130
@@ -25,6 +25,7 @@ _NO_CHANGE, _INTERRUPTED = 1, 130
     help="A release counts as passing only after N runs. For crashes that come and go.",
 )
 @options.cuda
+@rerunning.uncontained
 @options.out("The records, and what is needed to resume, go into a folder in here.")
 @click.option("--json", "as_json", is_flag=True, help="Print one object with the steps.")
 @click.argument("script", type=options.PATH)
@@ -35,13 +36,15 @@ def bisect(
     index: str | None,
     repeat: int,
     cuda: str | None,
+    uncontained: bool,
     out: Path,
     as_json: bool,
     script: Path,
 ) -> None:
     """Find the release at which SCRIPT's result changes, for better or worse.
 
-    The same command resumes an interrupted bisect. Exits 1 if both ends give the same result.
+    What the script writes does not last. The same command resumes an interrupted bisect. Exits 1
+    if both ends give the same result.
     """
     # Imported here, so that `torchcrash run` does not wait for them.
     from pytest_torchcrash.bisect import runner, script_under_test
@@ -55,8 +58,9 @@ def bisect(
     first, last = request.version(old), request.version(new)
     loaded = script_under_test.load(script, name)
     source = sources.read(here, None if index is None else sources.locate(index, here))
+    containment = rerunning.containment(uncontained)
     question = runner.BisectOptions(
-        loaded, Index(source, name), "simulate" if cuda else "auto", repeat, out
+        loaded, Index(source, name), "simulate" if cuda else "auto", repeat, out, containment
     )
     try:
         with progress.status("Asking the index") as doing:

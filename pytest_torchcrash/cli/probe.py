@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pytest_torchcrash import debug
+from pytest_torchcrash import debug, files
 from pytest_torchcrash.capture.job import Limits, require_posix
-from pytest_torchcrash.cli import options
+from pytest_torchcrash.cli import options, rerunning
 from pytest_torchcrash.cli.messages import say
 from pytest_torchcrash.environments import record_versions
 from pytest_torchcrash.errors import TorchcrashError, reason
@@ -38,6 +38,7 @@ _STALL = 120.0  # seconds: a wait that spins, as NCCL's does, is never idle
     "--timeout", "A run that takes S seconds has hung. For a hang that keeps a CPU busy."
 )
 @options.cuda
+@rerunning.uncontained
 @click.option("--json", "as_json", is_flag=True, help="Print one object in place of the table.")
 @options.command
 def probe(
@@ -46,13 +47,14 @@ def probe(
     idle: float,
     timeout: float | None,
     cuda: str | None,
+    uncontained: bool,
     as_json: bool,
     command: tuple[str, ...],
 ) -> None:
     """Rerun a failing command with one change at a time, and say which cure it.
 
-    The command runs many times, here, with all its side effects. Its code is not edited. Exits 1
-    if it was not seen to fail.
+    The command runs many times, here, and what it writes does not last. Its code is not edited.
+    Exits 1 if it was not seen to fail.
     """
     require_posix()
     from pytest_torchcrash.cli import exiting, run_once
@@ -64,16 +66,17 @@ def probe(
         raise TorchcrashError(f"The current directory cannot be used: {reason(error)}.") from None
     if cuda:
         options.announce_simulation(command)
+    containment = rerunning.containment(uncontained)
     folder = run_once.new_folder(out, command)
     limits = Limits(timeout=timeout, fair=True, idle=idle, stall=max(_STALL, idle))
     request = RunRequest(command, folder, directory, limits=limits, gpus=Gpus(simulated=bool(cuda)))
     say(
-        f"torchcrash: this runs the command many times, for up to {budget:g} s, with all its side"
-        " effects. Ctrl-C keeps what was measured."
+        f"torchcrash: this runs the command many times, for up to {budget:g} s."
+        f" {rerunning.describe(containment)} Ctrl-C keeps what was measured."
     )
     interrupted = False
     with _progress() as tell:
-        session = ProbeSession(request, budget, tell)
+        session = ProbeSession(request, containment, budget, tell)
         try:
             session.run()
         except OutOfTime:
@@ -82,8 +85,7 @@ def probe(
         except KeyboardInterrupt:
             interrupted = True
         finally:
-            with debug.ignoring(OSError):
-                folder.rmdir()  # if no run failed
+            files.remove_if_empty(folder)  # if no run failed
     click.echo(
         result.FORMAT.encode(session.probing).rstrip() if as_json else _render(session, folder)
     )

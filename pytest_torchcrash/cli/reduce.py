@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from pytest_torchcrash.cli import options
+from pytest_torchcrash import debug
+from pytest_torchcrash.cli import options, rerunning
 from pytest_torchcrash.cli.messages import say
 from pytest_torchcrash.environments import inspection
 from pytest_torchcrash.errors import TorchcrashError
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from pytest_torchcrash.reduce.project.command import ProjectCommand
     from pytest_torchcrash.reduce.reduction import Reduction
     from pytest_torchcrash.reduce.result import ReducedScript
+    from pytest_torchcrash.reduce.secrets import KnownSecrets
+    from pytest_torchcrash.runs.containment.session import Containment
 
 _STOPS = ("SIGTERM", "SIGHUP")  # by name, since Windows has no SIGHUP and `--help` imports this
 
@@ -45,49 +48,77 @@ class _Stopped(KeyboardInterrupt):
     "--timeout", "A run that takes S seconds has hung. For a hang that keeps a CPU busy."
 )
 @options.cuda
+@rerunning.uncontained
 def reduce(
-    words: tuple[str, ...], out: Path, python: str | None, timeout: float | None, cuda: str | None
+    words: tuple[str, ...],
+    out: Path,
+    python: str | None,
+    timeout: float | None,
+    cuda: str | None,
+    uncontained: bool,
 ) -> None:
     """Shrink a script, a notebook or a command's project while it fails the same way.
 
-    This runs altered versions of the code many times, with your rights. A command runs in a
-    scratch copy of the current folder. Your own files are never changed.
+    This runs altered versions of the code many times. They see your files, but no write of theirs
+    lasts, and they reach no network.
     """
     if not sys.platform.startswith("linux"):
         raise TorchcrashError("Reducing a script needs Linux.")
     # Imported here: libcst would slow down `torchcrash --help`.
-    from pytest_torchcrash.reduce import subject
+    from pytest_torchcrash.reduce import first_runs, subject
 
     for number in map(signal.Signals.__getitem__, _STOPS):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _stop)
     if python and not subject.needs_interpreter(words):
         raise TorchcrashError("--python is for a script. A command names its own interpreter.")
+    containment = rerunning.containment(uncontained)
     try:
         with _stoppable(out, lambda: None):
             interpreter = inspection.locate(python or sys.executable, Path.cwd())
             command = subject.command(words, interpreter, lambda text: say(f"torchcrash: {text}"))
+            if command is None:
+                try:
+                    reduced = _reduce_script(
+                        Path(words[0]), out, interpreter, bool(cuda), timeout, containment
+                    )
+                except first_runs.NoFailureAlone as why:
+                    debug.ignored(why)
+                    say("torchcrash: it has no failure of its own in an empty folder.")
+                    command = subject.of_script(words, interpreter)
             if command:
-                command = dataclasses.replace(command, timeout=timeout, simulate=bool(cuda))
+                command = dataclasses.replace(
+                    command, timeout=timeout, simulate=bool(cuda), containment=containment
+                )
                 reduced = _reduce_command(command, out, interpreter)
-            else:
-                reduced = _reduce_script(Path(words[0]), out, interpreter, bool(cuda), timeout)
     except RecursionError:
         raise TorchcrashError(f"{words[0]}: its code is nested too deeply to rewrite.") from None
+    except TorchcrashError as error:
+        if hint := containment.why_altered_code_may_differ():
+            raise TorchcrashError(f"{error} {hint}") from None
+        raise
     _print(reduced, out, bool(cuda))
 
 
 def _reduce_script(
-    script: Path, out: Path, python: str, simulate: bool, timeout: float | None
+    script: Path,
+    out: Path,
+    python: str,
+    simulate: bool,
+    timeout: float | None,
+    containment: "Containment",
 ) -> "ReducedScript":
     from pytest_torchcrash.reduce.reduction import Reduction
 
-    reduction = Reduction.of_script(script, out, python, simulate, timeout)
+    reduction = Reduction.of_script(script, out, python, simulate, timeout, containment)
     with _stoppable(out, lambda: reduction):
-        say(f"torchcrash: running altered versions of {script} many times{_mark(simulate)}.")
+        say(
+            f"torchcrash: running altered versions of {script} many times{_mark(simulate)}."
+            f" {rerunning.describe(containment)}"
+        )
         with progress.status("Finding out how it fails"):
             found = reduction.examine()
-        _announce(found.example.diagnosis, simulate)
+        _announce(found.example.diagnosis, found.secrets, simulate)
         say(f"torchcrash: keeping that, as in {found.rate.failed} of {found.rate.runs} runs.")
         with progress.status("Reducing") as update:
             runner = reduction.runner
@@ -107,12 +138,12 @@ def _reduce_command(command: "ProjectCommand", out: Path, python: str) -> "Reduc
     command.check_out(out)
     if command.simulate:
         options.announce_simulation(command.words)
-    say(f"torchcrash: running {command.title} in scratch copies of {command.project.root}.")
+    say(f"torchcrash: running {command.title}. {rerunning.describe(command.containment)}")
     with progress.status("Finding out how it fails"):
         first = command.examine()
         command.check_out(out, first)
         interpreter = command.interpreter(first, python)
-    _announce(first.diagnosis, command.simulate)
+    _announce(first.diagnosis, command.secrets(first), command.simulate)
     if capturing.may_be_in_operator(first.diagnosis):
         try:
             with progress.status("Replaying the operator") as update:
@@ -140,9 +171,9 @@ def _stoppable(out: Path, current: Callable[[], "Reduction | None"]) -> Iterator
         exiting.by_signal(stop.number if isinstance(stop, _Stopped) else signal.SIGINT)
 
 
-def _announce(failure: "Diagnosis", simulate: bool) -> None:
+def _announce(failure: "Diagnosis", secrets: "KnownSecrets", simulate: bool) -> None:
     mark = " (simulated CUDA)" if simulate else ""
-    say(f"{failure.outcome.upper()}{mark}  {one_line(describe.headline(failure))}")
+    say(f"{failure.outcome.upper()}{mark}  {one_line(secrets.hide(describe.headline(failure)))}")
 
 
 def _print(reduced: "ReducedScript", out: Path, simulate: bool) -> None:

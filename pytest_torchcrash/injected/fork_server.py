@@ -14,6 +14,7 @@ import importlib.machinery
 import json
 import os
 import resource
+import runpy
 import select
 import signal
 import socket
@@ -23,14 +24,16 @@ import types
 from typing import Any
 
 SOCKET = "socket"
+NO_FILTER = b"-"
+IMPORTED = signal.SIGURG  # tells a tracer so, and is ignored by default
+_MAX_FILTER_BYTES = 1 << 15
 _PR_SET_PTRACER = 0x59616D61
 _UCRED = struct.Struct("3i")
 
 
-def _serve() -> socket.socket:
+def _serve(listener: socket.socket) -> socket.socket:
     """Returns in each child, with the connection to its supervisor."""
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(SOCKET)
+    with listener:
         listener.listen()
         usual = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the tracer takes each status
         os.write(0, b"!")
@@ -95,12 +98,21 @@ def _run(arguments: list[str]) -> None:
 def main() -> None:
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
+    confinement = runpy.run_path(os.path.join(here, "confinement.py"))
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(SOCKET)
+    program = os.read(0, _MAX_FILTER_BYTES)
+    if program != NO_FILTER:
+        confinement["install_filter"](program)
     for name in sys.argv[1:]:
         with contextlib.suppress(Exception):  # the script meets the same, if it comes that far
             importlib.import_module(name)
     gc.freeze()  # or each fork would copy every page of them as it collects
-    request, descriptors = _be_traced(_serve())
-    _settle(request, descriptors)
+    signal.raise_signal(IMPORTED)
+    request, (output, errors, *rulesets) = _be_traced(_serve(listener))
+    for ruleset in rulesets:
+        confinement["enforce"](ruleset)
+    _settle(request, [output, errors])
     _forget_the_server()
     _run(request["arguments"])
 

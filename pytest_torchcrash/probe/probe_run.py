@@ -4,18 +4,18 @@ import dataclasses
 import os
 import resource
 import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_torchcrash import debug, injected
+from pytest_torchcrash import debug, files, injected
 from pytest_torchcrash.capture.job import Limits
 from pytest_torchcrash.catalog.probes import LARGER_STACK, MALLOC_CHECKS
 from pytest_torchcrash.diagnosis import Diagnosis, diagnose, with_any_crash
 from pytest_torchcrash.injected.probe import notes
 from pytest_torchcrash.record.store import OUTPUT_FILE
 from pytest_torchcrash.runs import start
+from pytest_torchcrash.runs.containment.session import Containment, scratch_folder
 from pytest_torchcrash.runs.start import RunRequest
 
 _LARGE_STACK = 256 << 20
@@ -42,6 +42,7 @@ class ProbeRun:
 
 
 def once(
+    containment: Containment,
     request: RunRequest,
     limits: Limits,
     asked: str | None,
@@ -52,28 +53,27 @@ def once(
 
     If the run fails, its whole output goes to `log`.
     """
-    with tempfile.TemporaryDirectory(prefix="torchcrash-", ignore_cleanup_errors=True) as scratch:
-        folder = Path(scratch, "notes")
-        folder.mkdir()
+    with scratch_folder() as scratch, containment.lasting_folder() as folder:
         # Unbuffered, since output is a sign of progress, and a crash loses what is buffered.
         added = {"PYTHONUNBUFFERED": "1", **request.variables, **(variables or {})}
         if asked is not None:
             added |= _injection(asked, folder, os.environ | start.simulation(request.gpus) | added)
         changed = dataclasses.replace(
             request,
-            folder=Path(scratch),
+            folder=scratch,
             variables=added,
             limits=limits,
             stack_size=_allowed_stack_size() if asked == LARGER_STACK else None,
         )
-        record = start.run(changed)
+        record = containment.run(changed)
         run = ProbeRun(
             with_any_crash(diagnose(record)),
             {path.name: _first_line(path) for path in folder.iterdir()},
         )
         if log and run.failed:
             with debug.ignoring(OSError):  # the record has the head and the tail
-                shutil.copyfile(Path(scratch, OUTPUT_FILE), log)
+                log.touch(files.private_mode(log.parent))
+                shutil.copyfile(scratch / OUTPUT_FILE, log)
         return run
 
 

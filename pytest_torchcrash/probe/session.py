@@ -16,6 +16,7 @@ from pytest_torchcrash.probe.probe_run import ProbeRun
 from pytest_torchcrash.probe.result import Origin, ProbeResult
 from pytest_torchcrash.probe.verdicts import ProbeHistory
 from pytest_torchcrash.record import store
+from pytest_torchcrash.runs.containment.session import Containment
 from pytest_torchcrash.runs.start import RunRequest
 
 _TRIES_TO_FAIL = 10
@@ -35,7 +36,14 @@ class ProbeSession:
     `tell` is given what is about to run. `diagnosis` is that of the first run that failed.
     """
 
-    def __init__(self, request: RunRequest, budget: float, tell: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        request: RunRequest,
+        containment: Containment,
+        budget: float,
+        tell: Callable[[str], None],
+    ) -> None:
+        self._containment = containment
         self._request, self._budget, self._tell = request, budget, tell
         self._folder = request.folder
         self._deadline = time.monotonic() + budget
@@ -166,7 +174,7 @@ class ProbeSession:
         if time.monotonic() >= self._deadline:
             raise OutOfTime
         limits = replace(self._request.limits, timeout=timeout, deadline=self._deadline)
-        run = probe_run.once(self._request, limits, asked, variables, log)
+        run = probe_run.once(self._containment, self._request, limits, asked, variables, log)
         stop = run.diagnosis.record.stop
         if stop and stop.reason == "deadline" and run.diagnosis.outcome != "crash":
             if log:
@@ -176,4 +184,4 @@ class ProbeSession:
 
     def _save(self) -> None:
         if self.diagnosis:
-            result.FORMAT.save(self.probing, files.writable_folder(self._folder))
+            result.FORMAT.save(self.probing, files.results_folder(self._folder))

@@ -1,7 +1,6 @@
 """The runs before any cut: how the script fails, how often, and what it executes."""
 
 import re
-import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.reduce import tracing
 from pytest_torchcrash.reduce.original import Original
 from pytest_torchcrash.reduce.runner import DraftRun, DraftRunner, TimeLimit
+from pytest_torchcrash.reduce.secrets import KnownSecrets
 from pytest_torchcrash.reduce.tracing import Trace
 from pytest_torchcrash.runs import script_run
 from pytest_torchcrash.runs.rates import Rate
@@ -20,6 +20,10 @@ _FIRST_RUNS, _FLAKY_RUNS = 3, 12
 _RAREST = 1 / 3
 _QUIET_SECONDS = 20.0  # how long a script that does nothing gets to wake up, once
 _MISSING_FILE = re.compile(r"No such file or directory: '([^/'][^']*)'")
+
+
+class NoFailureAlone(TorchcrashError):
+    """In an empty folder the script passes, or misses a file. It may fail in the user's."""
 
 
 @dataclass(frozen=True)
@@ -31,25 +35,30 @@ class FirstRuns:
     numbers_vary: bool
     limit: TimeLimit
     trace: Trace
+    secrets: KnownSecrets
 
     @property
     def expected(self) -> Fingerprint:
-        return _fingerprint(self.example, self.numbers_vary)
+        return self._fingerprint(self.example)
 
     def matches(self, run: DraftRun) -> bool:
-        return _fingerprint(run, self.numbers_vary) == self.expected
+        return self._fingerprint(run) == self.expected
+
+    def _fingerprint(self, run: DraftRun) -> Fingerprint:
+        found = self.secrets.without(fingerprint.of(run.diagnosis))
+        return found.without_numbers() if self.numbers_vary else found
 
 
 def take(source: Original, runner: DraftRunner) -> FirstRuns:
     text, stated = source.draft.text, source.script.settings.timeout
     limit = TimeLimit(stated or script_run.DEFAULT_TIMEOUT)
-    with tempfile.NamedTemporaryFile(prefix="torchcrash-") as file:
-        texts = [*[text] * _FIRST_RUNS, tracing.instrumented(source.draft, Path(file.name))]
+    with runner.containment.lasting_folder() as folder:
+        texts = [*[text] * _FIRST_RUNS, tracing.instrumented(source.draft, folder / "trace")]
         *runs, instrumented = runner.run(texts, limit)
         if _wakes_up(source, runner, runs):
             limit = limit._replace(may_hang=False)
             *runs, instrumented = runner.run(texts, limit)
-        trace = tracing.read(source.draft, Path(file.name), runner.configured_numbers())
+        trace = tracing.read(source.draft, folder / "trace", runner.numbers)
     if not _agree(runs) and runner.width > 1:
         # Runs that share a port, a file or a GPU get in each other's way.
         width, runner.width = runner.width, 1
@@ -60,14 +69,17 @@ def take(source: Original, runner: DraftRunner) -> FirstRuns:
         more = _FIRST_RUNS if _agree(runs) else _FLAKY_RUNS - len(runs)
         runs += runner.run([text] * more, limit)
     same = _commonest(source, runs)
-    _check_set_up(source, same[0])
+    if not source.is_made_up:
+        _check_set_up(source, same[0])
     numbers_vary = len({_fingerprint(run, ignore_numbers=False) for run in same}) > 1
     # A watched run that failed otherwise may have stopped short, or taken another path.
     is_faithful = _fingerprint(instrumented, ignore_numbers=True) == _fingerprint(
         same[0], ignore_numbers=True
     )
     rate = Rate(len(same), len(runs))
-    return FirstRuns(same[0], rate, numbers_vary, limit, trace if is_faithful else Trace())
+    if not is_faithful:
+        trace = Trace()
+    return FirstRuns(same[0], rate, numbers_vary, limit, trace, runner.secrets)
 
 
 def _fingerprint(run: DraftRun, ignore_numbers: bool) -> Fingerprint:
@@ -94,7 +106,7 @@ def _commonest(source: Original, runs: list[DraftRun]) -> list[DraftRun]:
     path = source.title
     failed = [run for run in runs if run.diagnosis.outcome != "pass"]
     if not failed:
-        raise TorchcrashError(
+        raise NoFailureAlone(
             f"{path} does not fail: it passed in all of {len(runs)} runs. To look for a rare"
             f" failure, run: torchcrash run --repeat 100 -- python {path}"
         )
@@ -119,11 +131,8 @@ def _check_set_up(source: Original, run: DraftRun) -> None:
             f"{path} stops at {error.summary}. Name the interpreter that has it with --python."
         )
     if error and (missing := _MISSING_FILE.search(error.summary)):
-        if any((folder / missing[1]).exists() for folder in (Path(), source.folder)):
-            raise TorchcrashError(
-                f"{path} cannot find {missing[1]}, because it runs in an empty folder. Open that"
-                " by an absolute path, or by one that starts from __file__."
-            )
+        if Path(Path(missing[1]).parts[0]).exists():
+            raise NoFailureAlone(f"{path} cannot find {missing[1]} in an empty folder.")
     elif not error and "the following arguments are required" in run.diagnosis.record.output:
         raise TorchcrashError(
             f"{path} requires arguments, and it is run with none. Give them defaults in the script."

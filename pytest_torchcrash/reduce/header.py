@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from packaging.utils import canonicalize_name
 
+from pytest_torchcrash import files
 from pytest_torchcrash.diagnosis import Diagnosis, signature
 from pytest_torchcrash.environments.interpreter import Interpreter
 from pytest_torchcrash.graph.failure import Failure
@@ -15,6 +16,7 @@ from pytest_torchcrash.reduce import REMARK
 from pytest_torchcrash.reduce import original as sources
 from pytest_torchcrash.reduce.draft import Draft
 from pytest_torchcrash.reduce.original import Original
+from pytest_torchcrash.reduce.secrets import KnownSecrets
 
 USES_GPU = re.compile(r"cuda|nccl|gpu|pin_memory", re.IGNORECASE)
 _SPECIAL = re.compile(r"[\\.^$*+?{}\[\]|()]")
@@ -29,6 +31,7 @@ def render(
     seen: Sequence[Diagnosis],
     remark: str,
     moved: bool,
+    secrets: KnownSecrets,
 ) -> str:
     """`seen` has the runs to allow for, the failure first. `moved` is for another folder."""
     lines = ["/// script"]
@@ -47,7 +50,7 @@ def render(
         "needs": settings.needs,
     }
     lines += [f"{key} = {_toml(value)}" for key, value in kept.items() if value]
-    row = _row(seen) | ({"unconfirmed": True} if interpreter.simulates else {})
+    row = _row(seen, secrets) | ({"unconfirmed": True} if interpreter.simulates else {})
     cells = ", ".join(f"{key} = {_toml(value)}" for key, value in row.items())
     lines += [f"expect = [{{ {cells} }}]", "///", *remark.splitlines()]
     text = draft.text
@@ -67,7 +70,7 @@ def remark(state: str, interpreter: Interpreter, needs: Sequence[str] = ()) -> s
     target = interpreter.target
     where = f"torch {target.torch}, " * bool(target.torch) + f"Python {target.python}"
     where += ", simulated CUDA" * interpreter.simulates
-    lines = [f"{REMARK} {state} ({where}).", *(f"Needs {each}." for each in needs)]
+    lines = [f"{REMARK} {state} ({where}). {files.SEAL}", *(f"Needs {each}." for each in needs)]
     return "\n".join(lines)
 
 
@@ -87,7 +90,7 @@ def _dependencies(draft: Draft, source: Original, interpreter: Interpreter) -> l
     return [text for name, text in named.items() if name not in before - now]
 
 
-def _row(seen: Sequence[Diagnosis]) -> dict[str, object]:
+def _row(seen: Sequence[Diagnosis], secrets: KnownSecrets) -> dict[str, object]:
     failures = [each.failure for each in seen if each.failure]
     row: dict[str, object] = {
         "outcome": _words(each.outcome for each in seen),
@@ -97,7 +100,8 @@ def _row(seen: Sequence[Diagnosis]) -> dict[str, object]:
     # A pattern binds every run that it can apply to, so it must be true of them all.
     if len(patterns := set(map(_frame, failures))) == 1:
         row["frame"] = patterns.pop()
-    if len(failures) == len(seen) and len(patterns := set(map(_output, failures))) == 1:
+    patterns = {_output(each, secrets) for each in failures}
+    if len(failures) == len(seen) and len(patterns) == 1:
         row["output"] = patterns.pop()
     return {key: value for key, value in row.items() if value}
 
@@ -124,12 +128,13 @@ def _frame(failure: Failure) -> str | None:
     return _escape(min(names) if native.cycle else names[0]) if names else None
 
 
-def _output(failure: Failure) -> str | None:
-    """The exception, up to the first number, path or quotation."""
+def _output(failure: Failure, secrets: KnownSecrets) -> str | None:
+    """The exception, up to the first number, path, quotation or secret."""
     if failure.error is None:
         return None
     kind, message = failure.error.type, failure.error.message.partition("\n")[0]
-    start = _VARIES.split(message)[0][:60].strip()
+    secrets.learn(message)
+    start = _VARIES.split(secrets.before_first(message))[0][:60].strip()
     return _escape(f"{kind}: {start}" if start else kind)
 
 

@@ -42,8 +42,11 @@ class Original:
     @property
     def title(self) -> str:
         """What messages call it."""
-        path = self.script.path
-        return "The program" if str(path.parent) == os.devnull else str(path)
+        return "The program" if self.is_made_up else str(self.script.path)
+
+    @property
+    def is_made_up(self) -> bool:
+        return str(self.script.path.parent) == os.devnull
 
     @property
     def folder(self) -> Path:
@@ -104,13 +107,12 @@ def check_out(out: Path, kept: Mapping[Path, str], imported: Collection[str]) ->
             # Resolved, because the path may lead through folders that we are about to make.
             if os.path.samefile(os.path.realpath(out), path):
                 raise TorchcrashError(f"{out}: that is {what}. Give --out another file.")
-    if os.path.lexists(out) and not os.path.isfile(out):
-        raise TorchcrashError(f"{out}: not a regular file.")
     if out.suffix != ".py":
         raise TorchcrashError(f"{out}: end the name in .py, or pytest will not collect it.")
     if out.stem in imported:
         raise TorchcrashError(f"{out}: under this name it would import itself as {out.stem}.")
     files.writable_folder(out.parent)
+    files.check_output(out)
 
 
 def read(path: Path) -> str:

@@ -2,31 +2,31 @@
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from pytest_torchcrash import files
 from pytest_torchcrash.environments import inspection as targets
 from pytest_torchcrash.environments.interpreter import Interpreter, prepare_interpreter
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.reduce import first_runs, header, original, result, screening
+from pytest_torchcrash.reduce.altered_files import Files
 from pytest_torchcrash.reduce.analysis import Analysis
 from pytest_torchcrash.reduce.draft import Draft, count_lines
 from pytest_torchcrash.reduce.first_runs import FirstRuns
 from pytest_torchcrash.reduce.original import Original
-from pytest_torchcrash.reduce.project.copying import Files
 from pytest_torchcrash.reduce.result import ReducedScript
 from pytest_torchcrash.reduce.runner import DraftRun, DraftRunner
 from pytest_torchcrash.reduce.search import Answer, Search
 from pytest_torchcrash.reduce.tester import Tester
 from pytest_torchcrash.runs import obstacles
+from pytest_torchcrash.runs.containment.session import Containment
 from pytest_torchcrash.runs.rates import Rate
 
 _STRICT_HITS = 3
 _LAST_RUNS = 12
+_REAL_SECRETS = "the real secrets, in place of those that are masked below"
 
 
 class Reduction:
@@ -40,6 +40,7 @@ class Reduction:
     ) -> None:
         self.source, self.interpreter, self.runner = source, interpreter, runner
         self.best = source.draft
+        runner.secrets.learn(source.draft.text, is_code=True)
         self.lines: int | None = None
         own = [path.stem for path in source.neighbours(source.draft)]
         self.libraries = screening.libraries([source.draft], own)
@@ -49,7 +50,13 @@ class Reduction:
 
     @classmethod
     def of_script(
-        cls, script: Path, out: Path, python: str, simulate: bool, timeout: float | None = None
+        cls,
+        script: Path,
+        out: Path,
+        python: str,
+        simulate: bool,
+        timeout: float | None = None,
+        containment: Containment | None = None,
     ) -> "Reduction":
         source = original.load(script, python)
         original.check_destination(out, source)
@@ -64,7 +71,8 @@ class Reduction:
         if obstacle := obstacles.find(source.script, interpreter):
             hint = " Try --cuda simulate." if obstacle.lacks_gpu else ""
             raise TorchcrashError(f"{script} {obstacle.reason}.{hint}")
-        return cls(source, out, interpreter, DraftRunner(source, interpreter))
+        runner = DraftRunner(source, interpreter, containment or Containment())
+        return cls(source, out, interpreter, runner)
 
     def examine(self) -> FirstRuns:
         found = first_runs.take(self.source, self.runner)
@@ -88,9 +96,13 @@ class Reduction:
         text = self._keep(self.best, found, self._confirming, result.state(rate), needs)
         self.runner.name = self._out.name
         runs = (self.runner.run([text], found.limit)[0] for _ in range(_LAST_RUNS))
-        earlier = filter(found.matches, self._confirming)
-        run = next(itertools.chain(filter(found.matches, runs), earlier))
-        folder = result.keep(run, self._out, text, beside, self.interpreter.python)
+        run = next(filter(found.matches, runs), None)
+        if run is None:
+            run = next(filter(found.matches, self._confirming))
+            if self.runner.secrets.hide(self.best.text, is_code=True) != self.best.text:
+                needs = [*needs, _REAL_SECRETS]
+                self._keep(self.best, found, self._confirming, result.state(rate), needs)
+        folder = result.keep(run, self._out, beside, self.interpreter.python)
         return ReducedScript(
             count_lines(text), self.source.lines, self.runner.count, rate, tuple(needs), folder
         )
@@ -167,7 +179,7 @@ class Reduction:
         needs: Sequence[str] = (),
     ) -> str:
         text = self._render(draft, found, runs, header.remark(state, self.interpreter, needs))
-        files.write_atomically(self._out, text.encode(errors="backslashreplace"))
+        text = result.write(self._out, self.runner.secrets.hide(text, is_code=True))
         self.best, self.lines = draft, count_lines(text)
         return text
 
@@ -177,7 +189,9 @@ class Reduction:
         seen = [run.diagnosis for run in runs]
         if found.rate.is_mixed:  # then any run may pass, whatever these did
             seen.append(dataclasses.replace(seen[0], outcome="pass", chain=None))
-        return header.render(draft, self.source, self.interpreter, seen, remark, self.is_moved)
+        return header.render(
+            draft, self.source, self.interpreter, seen, remark, self.is_moved, self.runner.secrets
+        )
 
 
 def prepare(python: str, simulate: bool, may_need_gpu: bool) -> Interpreter:

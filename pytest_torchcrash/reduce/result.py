@@ -9,13 +9,12 @@ from pytest_torchcrash import debug, files
 from pytest_torchcrash.environments import record_versions
 from pytest_torchcrash.errors import TorchcrashError, reason
 from pytest_torchcrash.record import store
-from pytest_torchcrash.reduce.project import copying
-from pytest_torchcrash.reduce.project.copying import Files
+from pytest_torchcrash.reduce import altered_files
+from pytest_torchcrash.reduce.altered_files import Files
 from pytest_torchcrash.reduce.runner import DraftRun
 from pytest_torchcrash.runs.rates import Rate
 
 LIMIT_BYTES = 256 << 20  # of the files beside a record
-_RESULTS = "torchcrash-results"
 
 
 class ReducedScript(NamedTuple):
@@ -49,17 +48,25 @@ def state(rate: Rate) -> str:
     return f"failed this way in {rate.failed} of {rate.runs} runs"
 
 
-def keep(run: DraftRun, out: Path, text: str, beside: Files, python: str) -> Path:
+def write(out: Path, text: str) -> str:
+    """Returns the text as it was written, with its checksum."""
+    files.write_output(out, text.encode(errors="backslashreplace"))
+    return out.read_text("utf-8")
+
+
+def keep(run: DraftRun, out: Path, beside: Files, python: str) -> Path:
     """A new folder near `out`, with the record of `run`, the script, and the files `beside` it."""
     folder = files.fresh_folder(
-        out.parent / _RESULTS, f"{files.name_for([out.name])}-{os.getpid()}"
+        out.parent / files.RESULTS_FOLDER, f"{files.name_for([out.name])}-{os.getpid()}"
     )
     record = run.diagnosis.record
     try:
-        for name, content in {**beside, out.name: text, store.OUTPUT_FILE: record.output}.items():
-            copying.put(folder / name, content)
+        for name, content in {**beside, out.name: out}.items():
+            altered_files.put(folder / name, content)
     except OSError as error:
         raise TorchcrashError(f"{folder}: cannot write there: {reason(error)}.") from None
+    output = record.output.encode(errors="backslashreplace")
+    files.write_atomically(folder / store.OUTPUT_FILE, output, private=True)
     store.save(record, folder)
     with debug.ignoring(TorchcrashError):
         record_versions.add_quickly(python, {folder: True})

@@ -1,11 +1,10 @@
-"""Running versions of the script, several at once, each in folders of its own."""
+"""Running versions of the script, several at once."""
 
 import dataclasses
+import functools
 import os
-import tempfile
 import threading
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,13 +12,15 @@ from msgspec.structs import replace
 from pytest_torchcrash import debug
 from pytest_torchcrash.diagnosis import Diagnosis, diagnose, with_any_crash
 from pytest_torchcrash.environments.interpreter import Interpreter
-from pytest_torchcrash.errors import TorchcrashError, reason
+from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.reduce import altered_files
 from pytest_torchcrash.reduce.original import Original
 from pytest_torchcrash.reduce.project.notes import JobNotes
+from pytest_torchcrash.reduce.secrets import KnownSecrets
 from pytest_torchcrash.runs import parallel, script_run
+from pytest_torchcrash.runs.containment.session import Containment, scratch_folder
 
 _MAX_WIDTH = 4  # beyond this, most runs are spent on a draft that another has just replaced
-_COPY_BYTES = 16 << 20
 
 
 class TimeLimit(NamedTuple):
@@ -32,23 +33,29 @@ class TimeLimit(NamedTuple):
 class DraftRun(NamedTuple):
     """`lines` are the script's own on the failing stack, innermost first.
 
-    Only a run in a project's copy has `notes`.
+    Only a run of a project has `notes`, and the files that it wrote as `stored`.
     """
 
     diagnosis: Diagnosis
     lines: tuple[int, ...]
     notes: JobNotes = JobNotes()
+    stored: Mapping[str, str] = {}
 
 
 class DraftRunner:
     """`width` is how many run at once, and `count` how many have run.
 
     `server` is a fork server for `screen`, while there is one that can be trusted. It is
-    started with `variables`. `name` is the file name that the script runs under.
+    started with `variables`. `name` is the file name that the script runs under. `numbers` are
+    those that it may read from files of settings.
     """
 
-    def __init__(self, source: Original, interpreter: Interpreter) -> None:
-        self.source = source
+    def __init__(
+        self, source: Original, interpreter: Interpreter, containment: Containment
+    ) -> None:
+        self.source, self.containment = source, containment
+        self.secrets = KnownSecrets()
+        self.numbers: set[str] = set()
         self._interpreter = replace(
             interpreter, start_up=0.0
         )  # our timeouts are measured, imports and all
@@ -61,10 +68,6 @@ class DraftRunner:
     def run(self, texts: Sequence[str], limit: TimeLimit) -> list[DraftRun]:
         """Each in a fresh interpreter."""
         return self._run_all(texts, limit, None)
-
-    def configured_numbers(self) -> set[str]:
-        """Those that the script may read from files of settings."""
-        return set()
 
     def screen(self, texts: Sequence[str], limit: TimeLimit) -> list[DraftRun]:
         """The quickest way there is."""
@@ -91,42 +94,28 @@ class DraftRunner:
     def _run(
         self, text: str, limit: TimeLimit, server: str | None, cancel: threading.Event
     ) -> DraftRun:
-        original = self.source.script
-        try:
-            with tempfile.TemporaryDirectory(
-                prefix="torchcrash-", ignore_cleanup_errors=True
-            ) as scratch:
-                path = Path(scratch, "script", self.name).resolve()
-                path.parent.mkdir()
-                path.write_text(text, "utf-8")
-                self._add_neighbours(path.parent, text)
-                settings = replace(original.settings, timeout=limit.timeout, expect=())
-                script = dataclasses.replace(original, path=path, settings=settings)
-                record = script_run.run(
-                    script,
-                    self._interpreter,
-                    Path(scratch),
-                    may_hang=limit.may_hang,
-                    shared=True,
-                    server=server,
-                    cancel=cancel,
-                )
-        except OSError as error:
-            raise TorchcrashError(f"Cannot set up a scratch folder: {reason(error)}.") from None
+        original, folder = self.source.script, self.source.folder
+        with (
+            scratch_folder() as scratch,
+            altered_files.for_run(
+                self.containment, folder, {self.name: text}, self.name
+            ) as altered,
+        ):
+            path = folder / altered.script
+            settings = replace(original.settings, timeout=limit.timeout, expect=())
+            is_altered = text != self.source.draft.text
+            record = script_run.run(
+                dataclasses.replace(original, path=path, settings=settings),
+                self._interpreter,
+                scratch,
+                may_hang=limit.may_hang,
+                shared=True,
+                server=server,
+                cancel=cancel,
+                start_run=functools.partial(
+                    self.containment.run, laid_over=altered.laid_over, offline=is_altered
+                ),
+            )
         diagnosis = with_any_crash(diagnose(record))
         stack = diagnosis.failure.python.frames if diagnosis.failure else ()
         return DraftRun(diagnosis, tuple(f.line for f in stack if f.line and f.file == str(path)))
-
-    def _add_neighbours(self, folder: Path, text: str) -> None:
-        """Give a version what lies beside the original: its modules, and its data."""
-        for entry in os.scandir(self.source.folder):
-            twin = folder / entry.name
-            with debug.ignoring(OSError):  # one that went away, or is not ours to read
-                if entry.name == "__pycache__" or twin.exists():
-                    continue
-                # A file that the script names is one that it may write.
-                if entry.name in text and entry.is_file() and entry.stat().st_size <= _COPY_BYTES:
-                    twin.write_bytes(Path(entry).read_bytes())
-                    twin.chmod(entry.stat().st_mode)
-                else:
-                    twin.symlink_to(entry.path)

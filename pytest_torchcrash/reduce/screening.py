@@ -50,8 +50,9 @@ def forking(
     gpus = script_run.gpus(source.script.settings, interpreter, shared=False)
     with (
         start.reserve(gpus) as given,
+        runner.containment.server_guard() as guard,
         fork_server.serving(
-            interpreter.python, modules, given | runner.variables, seconds
+            interpreter.python, modules, given | runner.variables, seconds, guard
         ) as runner.server,
     ):
         try:

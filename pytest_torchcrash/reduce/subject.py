@@ -10,7 +10,6 @@ from pathlib import Path
 from pytest_torchcrash import debug
 from pytest_torchcrash.errors import TorchcrashError, reason
 from pytest_torchcrash.reduce import notebook, original
-from pytest_torchcrash.reduce.project import copying
 from pytest_torchcrash.reduce.project.command import ProjectCommand
 
 
@@ -38,15 +37,20 @@ def command(
     if is_python and len(words) == 2 and words[1].endswith(notebook.SUFFIX):
         return _of_notebook(Path(words[1]), words[0], warn)
     if not needs_interpreter(words):
-        return ProjectCommand(title, tuple(words), _survey(Path()))
+        return ProjectCommand(title, tuple(words), _root(Path()))
     script, arguments = Path(words[0]), words[1:]
     if script.suffix.lower() == notebook.SUFFIX:
         if arguments:
             raise TorchcrashError(f"{script}: a notebook takes no arguments.")
         return _of_notebook(script, python, warn)
     if module := _as_module(script):
-        return ProjectCommand(title, (python, "-m", module, *arguments), _survey(Path()))
-    return ProjectCommand(title, (python, *words), _survey(Path())) if arguments else None
+        return ProjectCommand(title, (python, "-m", module, *arguments), _root(Path()))
+    return of_script(words, python) if arguments else None
+
+
+def of_script(words: Sequence[str], python: str) -> ProjectCommand:
+    """It runs in the current folder."""
+    return ProjectCommand(shlex.join(words), (python, *words), _root(Path()))
 
 
 def _of_notebook(path: Path, python: str, warn: Callable[[str], None]) -> ProjectCommand:
@@ -55,7 +59,7 @@ def _of_notebook(path: Path, python: str, warn: Callable[[str], None]) -> Projec
     if code.left_out:
         warn(f"a script cannot run these, so they are left out: {', '.join(code.left_out)}")
     name = f"cells_of_{path.stem}.py"
-    return ProjectCommand(str(path), (python, name), _survey(path.parent), {name: code.text})
+    return ProjectCommand(str(path), (python, name), _root(path.parent), {name: code.text})
 
 
 def _as_module(script: Path) -> str | None:
@@ -74,8 +78,8 @@ def _as_module(script: Path) -> str | None:
     return None
 
 
-def _survey(folder: Path) -> copying.ProjectFiles:
+def _root(folder: Path) -> Path:
     try:
-        return copying.survey(folder.resolve())
+        return folder.resolve(strict=True)
     except OSError as error:
         raise TorchcrashError(f"{folder}: cannot read the folder: {reason(error)}.") from None

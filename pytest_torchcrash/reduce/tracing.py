@@ -26,7 +26,8 @@ class Trace(NamedTuple):
 
 
 def instrumented(draft: Draft, notes: Path) -> str:
-    """The script, made to write to the existing file `notes` as it runs."""
+    """The script, made to write to the file `notes` as it runs."""
+    notes.touch()
     module = _Instrumenter(draft).result().module
     futures = _futures(draft)
     head, rest = (cst.Module(part).code for part in (module.body[:futures], module.body[futures:]))

@@ -2,9 +2,10 @@
 
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
-from pytest_torchcrash import debug, files
+from pytest_torchcrash import debug
 from pytest_torchcrash.capture.job import Limits
 from pytest_torchcrash.catalog import modes
 from pytest_torchcrash.catalog.expectations import Expectation, Settings
@@ -12,6 +13,7 @@ from pytest_torchcrash.catalog.scripts import Script
 from pytest_torchcrash.catalog.tables import several
 from pytest_torchcrash.environments.interpreter import Interpreter
 from pytest_torchcrash.errors import TorchcrashError, reason
+from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import Record
 from pytest_torchcrash.record.store import OUTPUT_FILE, RECORD_FILE
 from pytest_torchcrash.runs import leases, start
@@ -44,10 +46,12 @@ def run(
     server: str | None = None,
     cancel: threading.Event | None = None,
     idle: float | None = None,
+    start_run: Callable[..., Record] = start.run,
 ) -> Record:
     """Run `script`, and leave its record in `folder`, in place of an earlier one.
 
-    `idle` is the seconds without progress that make a hang, where none is expected.
+    `idle` is the seconds without progress that make a hang, where none is expected. A command that
+    reruns a job gives its containment's `run` as `start_run`.
     """
     settings = script.settings
     expectation = settings.expectation(interpreter.target)
@@ -59,7 +63,7 @@ def run(
         idle=IDLE_SECONDS if expects_hang else idle,
         deadline=deadline,
     )
-    _clear(files.writable_folder(folder))
+    _clear(store.claim(folder))
     with tempfile.TemporaryDirectory(prefix="torchcrash-", ignore_cleanup_errors=True) as scratch:
         request = RunRequest(
             command=(interpreter.python, *launcher(settings.nproc), str(script.path.absolute())),
@@ -72,7 +76,7 @@ def run(
             server=server,
             output_patterns=_output_patterns(script, expectation),
         )
-        return start.run(request, cancel)
+        return start_run(request, cancel=cancel)
 
 
 def _output_patterns(script: Script, expectation: Expectation) -> tuple[str, ...]:
@@ -82,6 +86,8 @@ def _output_patterns(script: Script, expectation: Expectation) -> tuple[str, ...
 
 def clear(folder: Path) -> None:
     """Remove a script's earlier records, so that none is mistaken for this run's."""
+    if not store.is_ours(folder):
+        return
     for run_folder in folder.glob(f"{RUN_PREFIX}[0-9]*/"):
         _clear(run_folder)
         with debug.ignoring(OSError):  # it holds something that is not ours

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.capture.job import Job, Limits
+from pytest_torchcrash.capture.job import ContainedFiles, Job, Limits
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import Environment, Record, Target
@@ -56,6 +56,8 @@ class RunRequest:
     server: str | None = None
     stack_size: int | None = None
     output_patterns: tuple[str, ...] = ()
+    contained: ContainedFiles | None = None
+    offline: bool = False
 
 
 def supervise(
@@ -152,7 +154,11 @@ def ask_versions(python: str) -> Target:
 
 def guard_for(job: Job) -> "Guard | None":
     """For the supervisor's process."""
-    return None
+    if job.contained is None:
+        return None
+    from pytest_torchcrash.runs.containment.guard import CallGuard
+
+    return CallGuard(job.contained, job.offline)
 
 
 def output_patterns() -> tuple[str, ...]:
@@ -205,4 +211,6 @@ def _job(request: RunRequest, variables: dict[str, str], limits: Limits, attache
         server=request.server,
         stack_size=request.stack_size,
         output_patterns=request.output_patterns,
+        contained=request.contained,
+        offline=request.offline,
     )

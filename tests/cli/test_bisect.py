@@ -80,11 +80,20 @@ def test_repeats_catch_a_crash_that_comes_and_goes_and_add_to_earlier_runs(index
     for version in "23":
         index.add("lib", version, flaky.format(str(tmp_path / f"runs-{version}")))
     write(tmp_path / "a.py", "import lib")
-    hasty = bisect("1", "3").stdout
+    hasty = bisect("1", "3", "--uncontained").stdout  # so that it can count its runs
     assert "changes in lib 3." in hasty
     assert "may have passed by luck" in " ".join(hasty.split())
-    assert "changes in lib 2." in bisect("1", "3", "--repeat", "3").stdout
+    assert "changes in lib 2." in bisect("1", "3", "--uncontained", "--repeat", "3").stdout
     assert [(tmp_path / f"runs-{each}").read_text() for each in "23"] == ["...", "..."]
+
+
+def test_what_the_script_writes_does_not_last(index, tmp_path):
+    checkpoint = write(tmp_path / "last.ckpt", "trained")
+    index.add("lib", "1")
+    index.add("lib", "2", "raise ValueError")
+    write(tmp_path / "a.py", f"open({str(checkpoint)!r}, 'w')\nimport lib")
+    assert "changes in lib 2." in bisect("1", "2").stdout
+    assert checkpoint.read_text() == "trained"
 
 
 def test_an_interrupted_bisect_resumes_until_the_script_changes(index, tmp_path):

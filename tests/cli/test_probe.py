@@ -155,4 +155,4 @@ def test_a_command_that_cannot_start_leaves_nothing(tmp_path):
     done = torchcrash("probe", "--json", "--", "no-such-command", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr.endswith("no-such-command: command not found.\n")
-    assert not list(tmp_path.glob("torchcrash-results/*"))
+    assert not list(tmp_path.glob("torchcrash-results/*/"))

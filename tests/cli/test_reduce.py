@@ -8,10 +8,13 @@ import pytest
 from pytest_torchcrash.catalog import scripts
 from pytest_torchcrash.catalog.expectations import Expectation
 from pytest_torchcrash.record import store
-from pytest_torchcrash.reduce import first_runs, tester
+from pytest_torchcrash.reduce import first_runs, screening, tester
 from pytest_torchcrash.reduce.reduction import Reduction
+from pytest_torchcrash.reduce.runner import TimeLimit
+from pytest_torchcrash.runs.containment.session import Containment
 
 from support import (
+    PATIENCE,
     TORCHCRASH,
     is_alive,
     run_pytest,
@@ -32,9 +35,9 @@ def shrink(tmp_path, monkeypatch):
     monkeypatch.setattr(first_runs, "_FIRST_RUNS", 1)
     monkeypatch.setattr(tester, "_CONFIRMING_RUNS", 1)
 
-    def run():
+    def run(containment=None):
         reduction = Reduction.of_script(
-            tmp_path / "train.py", tmp_path / "small.py", sys.executable, False
+            tmp_path / "train.py", tmp_path / "small.py", sys.executable, False, None, containment
         )
         reduction.runner.width = 1
         assert reduction.shrink(reduction.examine(), lambda: None) == (1, 1)
@@ -68,11 +71,11 @@ def test_a_windows_file_keeps_its_header_and_its_modules_and_is_not_touched(tmp_
     path.write_bytes(saved := b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert reduce(tmp_path, out="repros/small.py").returncode == 0
     assert path.read_bytes() == saved
-    (folder,) = (tmp_path / "repros/torchcrash-results").iterdir()
+    (folder,) = (tmp_path / "repros/torchcrash-results").glob("*/")
     assert store.load(folder).script.text == (tmp_path / "repros/small.py").read_text()
     assert "# Needs the module lib.py.\n" in (folder / "small.py").read_text()
     assert (folder / "lib.py").read_text() == (tmp_path / "lib.py").read_text()
-    assert set(os.listdir(tmp_path)) - {"__pycache__"} == {"lib.py", "repros", "train.py"}
+    assert set(os.listdir(tmp_path)) == {"lib.py", "repros", "train.py"}
     result = scripts.load(tmp_path / "repros/small.py")
     assert (result.settings.timeout, list(map(str, result.dependencies))) == (77, ["pytest>=8"])
     assert body(result.path).endswith("import lib\n\nlib.read()\n")
@@ -122,9 +125,21 @@ def library(tmp_path, monkeypatch):
 def test_only_the_first_and_the_confirming_runs_import_the_libraries(tmp_path, shrink, library):
     imports = library("read = ctypes.string_at")
     write(tmp_path / "train.py", "import slow\nprint(1)\nat = 0\nslow.read(at)\nprint(2)\n")
-    shrink()
+    shrink(Containment(uncontained=True))  # so that it can count them
     assert body(tmp_path / "small.py") == "import slow\n\nslow.read(0)\n"
     assert imports() == len(["first", "watched", "server", "confirming"])
+
+
+def test_a_fork_server_and_its_forks_are_contained(tmp_path, library):
+    imports = library("pid = os.getpid()")
+    path = write(tmp_path / "train.py", "import slow\n")
+    reduction = Reduction.of_script(path, tmp_path / "small.py", sys.executable, False)
+    runner = reduction.runner
+    code = "import os, slow\nos.remove(slow.__file__)\nprint(slow.pid == os.getppid())"
+    with screening.forking(runner, runner.source, reduction.interpreter, ["slow"], PATIENCE):
+        runs = runner.screen([code, code], TimeLimit(PATIENCE))
+    assert [run.diagnosis.record.output for run in runs] == ["True\n", "True\n"]
+    assert (imports(), (tmp_path / "site/slow.py").exists()) == (0, True)
 
 
 def test_a_setting_that_must_come_before_an_import_is_kept(tmp_path, shrink, library):
@@ -156,7 +171,7 @@ def test_ctrl_c_leaves_a_repro_and_no_process(tmp_path):
     )
     write(tmp_path / "train.py", "import slow\nslow.os.getpid()\nslow.os.abort()\n")
     with subprocess.Popen(
-        [TORCHCRASH, "reduce", "train.py", "--out", "small.py"],
+        [TORCHCRASH, "reduce", "--uncontained", "train.py", "--out", "small.py"],
         cwd=tmp_path,
         env=os.environ | {"TMPDIR": str(scratch)},
         stderr=subprocess.PIPE,
@@ -170,11 +185,11 @@ def test_ctrl_c_leaves_a_repro_and_no_process(tmp_path):
     assert expectation(tmp_path / "small.py").signal == "SIGABRT"
     assert not any(map(is_alive, pid.read_text().split()))
     assert not [name for name in os.listdir(scratch) if "leases" not in name]
+    assert not list(tmp_path.glob(".torchcrash-*"))
 
 
-def test_what_cannot_be_reduced_is_told_why_and_out_is_kept(tmp_path):
+def test_what_cannot_be_reduced_is_told_why(tmp_path):
     write(tmp_path / "train.py", "x = " + "+".join(["1"] * 900))
-    write(tmp_path / "small.py", "earlier = 1\n")
     done = reduce(tmp_path)
-    assert (done.returncode, (tmp_path / "small.py").read_text()) == (2, "earlier = 1\n")
+    assert (done.returncode, (tmp_path / "small.py").exists()) == (2, False)
     assert done.stderr == "torchcrash: train.py: its code is nested too deeply to rewrite.\n"

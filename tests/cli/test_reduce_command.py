@@ -30,15 +30,16 @@ def project(tmp_path, monkeypatch):
     return tmp_path / "project"
 
 
-def reduce(*words, out="../out/small.py"):
-    return CliRunner().invoke(main, ["reduce", "--out", out, "--", *words], catch_exceptions=False)
+def reduce(*words, out="../out/small.py", options=()):
+    arguments = ["reduce", *options, "--out", out, "--", *words]
+    return CliRunner().invoke(main, arguments, catch_exceptions=False)
 
 
 def outcome(project, done):
     """The script's text, once its record has been checked."""
     assert done.exit_code == 0, done.output
     text = (project / "../out/small.py").read_text()
-    (folder,) = (project / "../out/torchcrash-results").iterdir()
+    (folder,) = (project / "../out/torchcrash-results").glob("*/")
     assert store.load(folder).script.text == text
     assert f"torchcrash report ../out/torchcrash-results/{folder.name} --out" in done.output
     return text
@@ -76,6 +77,46 @@ def test_a_crash_in_an_operator_becomes_that_call_with_none_of_the_data(project)
     assert "# Needs `a` to be in read-only memory.\n" in text
     assert text.endswith("\na.mul_(2.5)\n")
     assert not list(project.parent.rglob("*.pt"))
+
+
+def test_a_shell_script_is_reduced_to_the_program_that_it_starts(project):
+    write(project / "train.py", "import os\nos.abort()")
+    write(project / "train.log", "kept")
+    write(project / "run.sh", f"set -e\n{sys.executable} train.py > train.log\necho done")
+    assert outcome(project, reduce("sh", "run.sh")).endswith("os.abort()\n")
+    assert (project / "train.log").read_text() == "kept"
+
+
+def test_a_script_that_needs_its_folder_is_run_there(project):
+    write(project / "last.ckpt", "trained")
+    write(project / "train.py", "open('last.ckpt', 'r+').write(0)")
+    assert "# Needs last.ckpt in the current folder" in outcome(project, reduce("train.py"))
+
+
+def test_no_secret_of_a_config_the_command_or_the_code_is_written_or_printed(project):
+    key, token, password = "9f8e7d6c5b4a39281706", "k-1a2b3c4d5e6f7a8b", "hunter22"
+    write(project / "a.json", json.dumps({"api_key": key, "site": "ward seven", "name": "adam"}))
+    code = f"""
+        import json, sys
+        password = "{password}"
+        raise KeyError(json.load(open("a.json"))["name"], len(sys.argv[2] + password))
+        """
+    write(project / "train.py", code)
+    done = reduce(sys.executable, "train.py", "--token", token)
+    shown = outcome(project, done) + done.output
+    assert [each for each in (key, token, password, "ward seven") if each in shown] == []
+    variables = {"TMPDIR": str(project.parent)}
+    again = call(sys.executable, "small.py", cwd=project / "../out", variables=variables)
+    assert again.stderr.endswith("KeyError: ('adam', 26)\n")
+
+
+def test_uncontained_modules_are_reduced_and_their_files_are_not_altered(project):
+    main_code = write(project / "main.py", "__import__(chr(109)).go(__import__('sys').argv)")
+    model = write(project / "m.py", code := "import os\nunused = 1\ngo = lambda _: os.abort()")
+    outcome(project, reduce(sys.executable, "main.py", options=["--uncontained"]))
+    assert (model.read_text(), sorted(project.glob("*.py"))) == (code, [model, main_code])
+    (reduced,) = project.glob("../out/torchcrash-results/*/m.py")
+    assert "unused" not in reduced.read_text()
 
 
 def test_out_may_not_be_a_module_of_the_project(project):

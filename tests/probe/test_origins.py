@@ -6,6 +6,7 @@ import pytest
 from pytest_torchcrash import simcuda
 from pytest_torchcrash.capture.job import Limits
 from pytest_torchcrash.probe import origins, probe_run
+from pytest_torchcrash.runs.containment.session import Containment
 from pytest_torchcrash.runs.start import RunRequest
 
 from support import OLD_PYTHON, PATIENCE, needs_old_torch, write
@@ -67,7 +68,7 @@ CYCLES = {
 def trace(folder, tracer, source, python=sys.executable, **variables):
     command = (python, write(folder / "job.py", source).name)
     job = RunRequest(command, folder, directory=str(folder), variables=variables)
-    done = probe_run.once(job, Limits(timeout=PATIENCE), tracer)
+    done = probe_run.once(Containment(), job, Limits(timeout=PATIENCE), tracer)
     return origins.read(tracer, done, done.diagnosis)
 
 

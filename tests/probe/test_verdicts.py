@@ -34,7 +34,7 @@ def probe(tmp_path, monkeypatch):
     """Probes a command to which only spawn applies, and whose runs end as the arguments say."""
 
     def deal(unchanged, changed, witnessed=("spawn.changed",)):
-        def once(job, limits, asked, variables, log):
+        def once(containment, job, limits, asked, variables, log):
             marks = ("loaded", *(witnessed if asked else ("spawn.unchanged",)))
             return probe_run.ProbeRun(
                 next(changed if asked else unchanged), dict.fromkeys(marks, "")
@@ -42,7 +42,7 @@ def probe(tmp_path, monkeypatch):
 
         monkeypatch.setattr(probe_run, "once", once)
         monkeypatch.setattr(ProbeSession, "_save", lambda self: None)
-        session = ProbeSession(RunRequest(("job",), tmp_path), 900, lambda message: None)
+        session = ProbeSession(RunRequest(("job",), tmp_path), None, 900, lambda message: None)
         with contextlib.suppress(OutOfTime):
             session.run()
         return session.probing

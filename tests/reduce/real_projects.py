@@ -73,7 +73,7 @@ def test_real_data_is_attached_only_when_it_must_be_and_replaces_no_file(reduce,
     assert "which has real data from the job for `a`" in done.stdout, done.stderr
     assert "real values from the job in `b`" in (tmp_path / "out/small.py").read_text()
     assert (tmp_path / "out/small.pt").read_text() == "a checkpoint"
-    (folder,) = (tmp_path / "out/torchcrash-results").iterdir()
+    (folder,) = (tmp_path / "out/torchcrash-results").glob("*/")
     for place in (folder, tmp_path / "out"):
         assert call(PYTHON, place / "small.py").returncode == -signal.SIGFPE
 

@@ -8,6 +8,7 @@ from pytest_torchcrash.diagnosis import diagnose
 from pytest_torchcrash.environments.interpreter import Interpreter
 from pytest_torchcrash.record.model import Target
 from pytest_torchcrash.reduce import header, original
+from pytest_torchcrash.reduce.secrets import KnownSecrets
 from pytest_torchcrash.suite import verdict
 
 from support import died, record_of, script, write
@@ -18,7 +19,9 @@ CRASH = diagnose(record_of(died(1, "SIGABRT", native=["abort", "c10::Box::operat
 def written(folder, table, code, cuda="auto", gpus=(), moved=False):
     loaded = original.load(script(folder / "train.py", table, code), sys.executable)
     interpreter = Interpreter(sys.executable, cuda, Target(gpus=gpus), None, 0.0)
-    text = header.render(loaded.draft, loaded, interpreter, [CRASH], "A remark.", moved)
+    text = header.render(
+        loaded.draft, loaded, interpreter, [CRASH], "A remark.", moved, KnownSecrets()
+    )
     return scripts.load(write(folder / "small.py", text))
 
 

@@ -46,7 +46,8 @@ def test_a_script_that_cannot_be_read_is_told_why(tmp_path, code, message):
         ("new/../train.py", "that is the script itself"),
         ("lib.py", "that is one of its modules"),
         ("random.py", "would import itself"),
-        ("here", "not a regular file"),
+        ("other.py", "torchcrash did not write it"),
+        ("nowhere.py", "it is a link"),
         ("small.txt", "end the name in .py"),
     ],
 )
@@ -54,6 +55,8 @@ def test_out_never_harms_the_script(tmp_path, out, message):
     path = write(tmp_path / "train.py", "import lib, random\n")
     write(tmp_path / "lib.py", "")
     os.symlink(path, tmp_path / "soft.py")
+    write(tmp_path / "other.py", "")
+    os.symlink("absent.py", tmp_path / "nowhere.py")
     os.link(path, tmp_path / "hard.py")
     os.symlink(tmp_path, tmp_path / "here")
     with pytest.raises(TorchcrashError, match=message):

@@ -1,4 +1,4 @@
-"""A command runs in a copy, and what it does there never reaches the project."""
+"""What a command is, and which program it starts."""
 
 import sys
 
@@ -6,42 +6,14 @@ import pytest
 
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.reduce import subject
-from pytest_torchcrash.reduce.project import configs, copying, entry
+from pytest_torchcrash.reduce.project import entry
 from pytest_torchcrash.reduce.project.command import ProjectCommand
 
 from support import write
 
 
 def command(root, *words):
-    return ProjectCommand("it", (*words,), copying.survey(root))
-
-
-def contents(root):
-    return {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
-
-
-def test_writes_through_links_stay_in_the_copy(tmp_path, monkeypatch):
-    monkeypatch.setattr(copying, "_FILE_BYTES", 1)
-    monkeypatch.setattr(copying, "_FOLDER_ENTRIES", 1)
-    for name in ("log", "last", "data/a", "data/b", "data/deep/c", "old/a", "old/b", "m.py"):
-        write(tmp_path / name, "kept = 1")
-    code = f"""
-        import os, shutil, sys, m
-        print(2, file=open("log", "a"), flush=True)
-        open("last", "w").close()
-        os.remove("data/a")
-        os.rename("data/b", "data/deep/c")
-        os.makedirs("data/deep/new")
-        shutil.rmtree("old")
-        open(sys.argv[1], "w").close()
-        assert open("log").read() == "kept = 12\\n"
-        open({str(tmp_path / "log")!r}, "w")
-        """
-    write(tmp_path / "train.py", code)
-    before = contents(tmp_path)
-    with pytest.raises(TorchcrashError, match=f"it writes to {tmp_path}/log, and the project is"):
-        command(tmp_path, sys.executable, "train.py", str(tmp_path / "new")).examine()
-    assert contents(tmp_path) == before
+    return ProjectCommand("it", (*words,), root)
 
 
 def test_a_shell_script_becomes_a_launcher_with_its_folder_variables_and_arguments(tmp_path):
@@ -59,6 +31,15 @@ def test_a_shell_script_becomes_a_launcher_with_its_folder_variables_and_argumen
         '    runpy.run_module("pkg.train", run_name="__main__", alter_sys=True)',
         "",
     ]
+
+
+def test_a_project_is_known_by_a_path_that_has_a_link(tmp_path):
+    write(tmp_path / "real/project/train.py", "import sys\nopen(sys.argv[1])\nraise KeyError")
+    write(tmp_path / "real/project/a.json", "")
+    (tmp_path / "home").symlink_to("real")
+    words = (tmp_path / "home/project" / name for name in ("train.py", "a.json"))
+    run = command(tmp_path / "real/project", sys.executable, *map(str, words)).examine()
+    assert (entry.find(run).file, "a.json" in run.notes.read) == ("train.py", True)
 
 
 def test_a_mistake_in_the_command_is_no_failure_to_reduce(tmp_path):
@@ -87,9 +68,3 @@ def test_the_words_are_a_script_or_a_command(tmp_path, monkeypatch, given, words
     write(tmp_path / "run.sh", "#!/bin/sh\n").chmod(0o755)
     found = subject.command(given.split(), "PYTHON", print)
     assert (found and " ".join(found.words)) == words
-
-
-def test_the_numbers_of_a_projects_settings_may_become_literals_and_its_texts_may_not(tmp_path):
-    (tmp_path / "a.yaml").write_text("steps: 30000\nlr: 1e-3\ntoken: hf_12345\nrelease: 1.2.3\n")
-    (tmp_path / "data.csv").write_text("77\n")
-    assert configs.numbers(copying.survey(tmp_path)) == {"30000", "0.001"}

@@ -122,10 +122,13 @@ def test_a_message_must_agree_except_in_what_is_chance(one, other, same):
     [
         (PASS, "train.py does not fail: it passed in all of 6 runs"),
         (raising("ModuleNotFoundError: No module named 'a'"), "Name the interpreter"),
-        (raising("OSError: No such file or directory: 'train.py'"), "runs in an empty folder"),
+        (raising("OSError: No such file or directory: 'train.py'"), "in an empty folder"),
     ],
 )
-def test_a_script_without_a_failure_of_its_own_is_told_why(reduction, tmp_path, record, message):
+def test_a_script_without_a_failure_of_its_own_is_told_why(
+    reduction, tmp_path, monkeypatch, record, message
+):
+    monkeypatch.chdir(tmp_path)
     behave(reduction, lambda *_: record)
     with pytest.raises(TorchcrashError, match=message):
         reduction.examine()

@@ -63,6 +63,15 @@ def is_listening(tid: int) -> bool:
     return not own.isdisjoint(unix | tcp)
 
 
+def listening_ports(tid: int) -> set[int]:
+    """Those of its own TCP sockets."""
+    with debug.ignoring(OSError):
+        if own := set(held(tid)):
+            listening = (each for each in _connections(tid) if each.state == _TCP_LISTEN)
+            return {int(each.port, 16) for each in listening if each.inode in own}
+    return set()
+
+
 def _connections(tid: int) -> Iterator[_Connection]:
     for row in procfs.socket_table(tid, "tcp") + procfs.socket_table(tid, "tcp6"):
         local, remote = (each.removeprefix(_MAPPED_IPV4) for each in row[1:3])

@@ -14,6 +14,7 @@ _PARTS = (
     ("TORCHCRASH_JOURNAL", "journal"),
     ("TORCHCRASH_PROBE_NOTES", "probe.start"),
     ("TORCHCRASH_PROJECT", "project_watch"),
+    ("TORCHCRASH_ALTERED", "altered_modules"),
     ("TORCHCRASH_OPERATOR", "operator_watch"),
 )
 

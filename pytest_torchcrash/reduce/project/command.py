@@ -1,23 +1,23 @@
-"""The user's own command, and how it fails in a copy of the project."""
+"""The user's own command, and how it fails."""
 
 import contextlib
-import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_torchcrash import simcuda
+from pytest_torchcrash import debug, simcuda
 from pytest_torchcrash.capture.job import Limits
 from pytest_torchcrash.environments.interpreter import Interpreter
 from pytest_torchcrash.errors import TorchcrashError
-from pytest_torchcrash.injected.project_watch import ProjectWriteError
 from pytest_torchcrash.reduce import original, reduction
-from pytest_torchcrash.reduce.project import running
-from pytest_torchcrash.reduce.project.copying import Files, ProjectFiles
+from pytest_torchcrash.reduce.altered_files import Files
+from pytest_torchcrash.reduce.project import configs, running
 from pytest_torchcrash.reduce.runner import DraftRun
+from pytest_torchcrash.reduce.secrets import KnownSecrets
+from pytest_torchcrash.runs.containment.session import Containment
 from pytest_torchcrash.runs.start import Gpus, RunRequest
 
 _TRIES = 3
@@ -27,30 +27,40 @@ _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 @dataclass(frozen=True)
 class ProjectCommand:
-    """`files` are added to the project for it. `title` is what messages call it."""
+    """It runs in `root`, to which `files` are added. `title` is what messages call it."""
 
     title: str
     words: tuple[str, ...]
-    project: ProjectFiles
+    root: Path
     files: Files = field(default_factory=dict)
     timeout: float | None = None
     simulate: bool = False
+    containment: Containment = field(default_factory=Containment)
 
-    @contextlib.contextmanager
-    def run(self, more: Mapping[str, str]) -> Iterator[DraftRun]:
-        """With `more` variables. The copy is there until the block ends."""
-        with running.scratch_copy(self.project, self.files) as copy:
-            inside = re.compile(rf"(?<![^=:,\s]){re.escape(str(self.project.root))}(?=[/:,\s]|$)")
-            words = [inside.sub(lambda _: str(copy), each) for each in self.words]
-            variables, words = _split(words)
-            request = RunRequest(
-                tuple(words),
-                Path(),
-                variables=running.watching(self.project, {**variables, **more}),
-                limits=Limits(self.timeout, True, _IDLE_SECONDS, stall=_STALL_SECONDS),
-                gpus=Gpus(simulated=self.simulate),
-            )
-            yield running.run_in(copy, self.project, request)
+    def run(self, more: Mapping[str, str]) -> contextlib.AbstractContextManager[DraftRun]:
+        """With `more` variables. What it wrote is there until the block ends."""
+        variables, words = _split(self.words)
+        request = RunRequest(
+            tuple(words),
+            Path(),
+            variables=running.watching(self.root, {**variables, **more}),
+            limits=Limits(self.timeout, True, _IDLE_SECONDS, stall=_STALL_SECONDS),
+            gpus=Gpus(simulated=self.simulate),
+        )
+        return running.run_in(
+            self.root, self.root, self.files, request, self.containment, offline=False
+        )
+
+    def secrets(self, run: DraftRun) -> KnownSecrets:
+        """Those in the command, and in the settings and modules that it read."""
+        known = KnownSecrets()
+        known.learn(shlex.join(self.words))
+        for text in configs.read(self.root, run.notes.read).values():
+            known.learn(text)
+        for file in {*run.notes.modules.values(), *(each.file for each in run.notes.programs)}:
+            with debug.ignoring(TorchcrashError):
+                known.learn(original.read(self.root / file), is_code=True)
+        return known
 
     def examine(self) -> DraftRun:
         """A run that fails, and not by our way of running it."""
@@ -71,7 +81,7 @@ class ProjectCommand:
         if run:
             used += [*run.notes.read, *(each.file for each in run.notes.programs)]
             imported |= {name.partition(".")[0] for name in run.notes.modules}
-        kept = {self.project.root / each: "a file that the command uses" for each in used}
+        kept = {self.root / each: "a file that the command uses" for each in used}
         original.check_out(out, kept, imported)
 
     def interpreter(self, run: DraftRun, default: str) -> Interpreter:
@@ -82,11 +92,6 @@ class ProjectCommand:
     def _check_set_up(self, run: DraftRun) -> None:
         failure, output = run.diagnosis.failure, run.diagnosis.record.output.strip()
         error = failure.error if failure else None
-        if error and error.type.endswith(ProjectWriteError.__name__):
-            raise TorchcrashError(
-                f"{self.title} writes to {error.message.strip()}, and the project is never changed."
-                " Have it write to a relative path, or to a folder outside the project."
-            )
         if error and error.type == "ModuleNotFoundError":
             raise TorchcrashError(
                 f"{self.title} stops at {error.summary}. Start it from the project's folder, with"
@@ -96,12 +101,6 @@ class ProjectCommand:
         if run.diagnosis.outcome == "error" and not error and never_started:
             last = "".join(output.splitlines()[-1:]) or "it printed nothing"
             raise TorchcrashError(f"{self.title} stops before its work begins: {last}")
-        missing = error and re.search(r"directory: '(\.\./[^']*)'", error.summary)
-        if missing and os.path.exists(self.project.root / missing[1]):
-            raise TorchcrashError(
-                f"{self.title} cannot find {missing[1]}, because it runs in a copy of"
-                f" {self.project.root}. Give an absolute path, or start it from further up."
-            )
 
 
 def _split(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:

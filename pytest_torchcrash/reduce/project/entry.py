@@ -39,7 +39,7 @@ def set_up(program: Program, notes: JobNotes) -> list[str]:
     lines = [
         f"os.environ[{_quoted(name)}] = {_quoted(value)}"
         for name, value in (notes.variables or {}).items()
-        if os.environ.get(name) != value and not _NOT_THE_COMMANDS.match(name)
+        if not _NOT_THE_COMMANDS.match(name)
     ]
     inherited = injected.python_path(os.environ.get("PYTHONPATH")).split(os.pathsep)
     for folder in (notes.variables or {}).get("PYTHONPATH", "").split(os.pathsep):

@@ -1,21 +1,22 @@
 """Reducing a project's modules one after another, where they cannot be joined first."""
 
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 from pytest_torchcrash.reduce import tracing
 from pytest_torchcrash.reduce.analysis import Analysis
 from pytest_torchcrash.reduce.draft import Draft
 from pytest_torchcrash.reduce.first_runs import FirstRuns
-from pytest_torchcrash.reduce.project.running import CopyRunner
+from pytest_torchcrash.reduce.project.running import ProjectRunner
 from pytest_torchcrash.reduce.search import Answer, Search
 from pytest_torchcrash.reduce.tester import Tester
 from pytest_torchcrash.reduce.tracing import Trace
 
 
 def shrink(
-    runner: CopyRunner, found: FirstRuns, drafts: Mapping[str, Draft], tell: Callable[[str], None]
+    runner: ProjectRunner,
+    found: FirstRuns,
+    drafts: Mapping[str, Draft],
+    tell: Callable[[str], None],
 ) -> None:
     """`drafts` are by file, each before those that it imports. `runner.files` gets the results."""
     try:
@@ -27,7 +28,7 @@ def shrink(
 
 
 def _shrink_one(
-    runner: CopyRunner, found: FirstRuns, file: str, draft: Draft, tell: Callable[[str], None]
+    runner: ProjectRunner, found: FirstRuns, file: str, draft: Draft, tell: Callable[[str], None]
 ) -> None:
     tester = Tester(runner, found)
 
@@ -35,12 +36,12 @@ def _shrink_one(
         tell(f"Reducing {file}, after {runner.count} runs")
         return tester.test(texts)
 
-    with tempfile.NamedTemporaryFile(prefix="torchcrash-") as notes:
-        texts = ["", draft.text, tracing.instrumented(draft, Path(notes.name))]
+    with runner.containment.lasting_folder() as folder:
+        texts = ["", draft.text, tracing.instrumented(draft, folder / "trace")]
         empty, whole, watched = runner.screen(texts, found.limit)
         trace = Trace()
         if found.matches(watched):
-            trace = tracing.read(draft, Path(notes.name), runner.configured_numbers())
+            trace = tracing.read(draft, folder / "trace", runner.numbers)
     history = [draft.text]
     if found.matches(empty):
         history.append("")
@@ -55,5 +56,5 @@ def _shrink_one(
     runner.files[file] = history[-1]
 
 
-def _fails_cold(runner: CopyRunner, found: FirstRuns, text: str) -> bool:
+def _fails_cold(runner: ProjectRunner, found: FirstRuns, text: str) -> bool:
     return found.matches(runner.run([text], found.limit)[0])

@@ -1,19 +1,22 @@
 """What a reduced script still needs from its project."""
 
+import os
+import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from pytest_torchcrash.reduce import header, result
+from pytest_torchcrash.reduce.altered_files import Files
 from pytest_torchcrash.reduce.first_runs import FirstRuns
 from pytest_torchcrash.reduce.project import configs
-from pytest_torchcrash.reduce.project.copying import Files, ProjectFiles
-from pytest_torchcrash.reduce.project.running import CopyRunner
+from pytest_torchcrash.reduce.project.running import ProjectRunner
 from pytest_torchcrash.reduce.runner import DraftRun
 
 _MAX_NAMED = 20
 _FLAKY_TRIES = 6
+_QUOTED = re.compile(r"""(?=['"]([^'"\n\0]{1,200})['"])""")
 _MAX_INSIDE, _MAX_INSIDE_BYTES = 3, 1024
 
 
@@ -25,56 +28,73 @@ class Isolated(NamedTuple):
     files: Files
 
 
-def isolate(runner: CopyRunner, found: FirstRuns, text: str) -> Isolated:
+def isolate(runner: ProjectRunner, found: FirstRuns, text: str) -> Isolated:
     """`runner` is left with the least that the failure takes."""
-    project, files = runner.project, runner.files
+    root, files = runner.root, runner.files
     nproc = runner.source.script.settings.nproc
     needs = [f"to be started as: torchrun --nproc-per-node {nproc} {shlex.quote(runner.name)}"]
     needs *= bool(nproc)
 
-    def fails(within: ProjectFiles, given: Files, text: str = text) -> DraftRun | None:
-        runner.project, runner.files = within, dict(given)
+    def fails(given: Files, text: str = text, is_alone: bool = True) -> DraftRun | None:
+        runner.is_alone, runner.files = is_alone, dict(given)
         tries = _FLAKY_TRIES if found.rate.is_mixed else 1
         runs = (runner.run([text], found.limit)[0] for _ in range(tries))
         return next(filter(found.matches, runs), None)
 
-    empty = ProjectFiles(project.root)
-    if run := fails(empty, {}):
-        return Isolated(text, needs + _outside(run, project), {})
-    run = fails(project, files) or found.example
+    if run := fails({}):
+        return Isolated(text, needs + _outside(run, root), {})
+    run = fails(files, is_alone=False) or found.example
     # Native code opens files unseen, but the script must name them.
-    named = [each for each in (*project.copied, *project.linked) if result.is_named(each, text)]
-    programs = [each.file for each in run.notes.programs if not Path(each.file).is_absolute()]
-    used = sorted({*run.notes.read, *named, *programs} - {runner.name} - run.notes.outside)
-    contents = {name: files.get(name, project.root / name) for name in used}
+    named = [os.path.normpath(each) for each in _QUOTED.findall(text)]
+    programs = [each.file for each in run.notes.programs]
+    used = {each for each in (*run.notes.read, *named, *programs) if _is_inside(each)}
+    contents = {name: files.get(name, root / name) for name in sorted(used - {runner.name})}
     wanted = {name: each for name, each in contents.items() if _is_there(each)}
-    if (whole := _with_files_inside(text, wanted)) and (alone := fails(empty, {}, whole)):
-        return Isolated(whole, needs + _outside(alone, project), {})
     size = sum(map(result.size_of, wanted.values()))
-    if wanted and size <= result.LIMIT_BYTES and (alone := fails(empty, wanted)):
+    if wanted and size <= result.LIMIT_BYTES and (alone := fails(wanted)):
+        outside = _outside(alone, root)
+        settings = _short_settings(wanted)
+        if settings:
+            settings = configs.masked(settings, lambda trial: bool(fails(trial)))
+        if settings and all(runner.secrets.hide(each) == each for each in settings.values()):
+            whole = _with_files_inside(text, settings)
+            if fails({}, whole):
+                return Isolated(whole, needs + outside, {})
+        runner.files = dict(wanted)
         needs.append(f"{_listed(wanted)} in the current folder, from beside the record")
-        return Isolated(text, needs + _outside(alone, project), wanted)
-    runner.project, runner.files = project, files
+        return Isolated(text, needs + outside, wanted)
+    runner.is_alone, runner.files = False, files
     opened = f", where it opens {_listed(wanted)}" if wanted else ""
     needs.append(f"to be run in the project's folder{opened}")
     reduced = {name: each for name, each in wanted.items() if isinstance(each, str)}
     return Isolated(text, needs, reduced)
 
 
-def _with_files_inside(text: str, wanted: Files) -> str | None:
-    """A script that writes a few short config files itself, into a folder of its own."""
-    if not 0 < len(wanted) <= _MAX_INSIDE:
+def _short_settings(wanted: Files) -> Mapping[str, str] | None:
+    """Their texts, if these are a few short config files."""
+    if len(wanted) > _MAX_INSIDE:
         return None
-    lines = ["import os, pathlib, tempfile", "", "os.chdir(tempfile.mkdtemp())"]
-    lines += [f"os.makedirs({each!r}, exist_ok=True)" for each in _folders(wanted)]
+    texts = {}
     for name, path in wanted.items():
         if not isinstance(path, Path) or path.suffix not in configs.SUFFIXES:
             return None
         content = path.read_bytes() if path.stat().st_size <= _MAX_INSIDE_BYTES else None
         if content is None or not content.isascii():
             return None
-        lines.append(f"pathlib.Path({name!r}).write_text({content.decode()!r})")
+        texts[name] = content.decode()
+    return texts
+
+
+def _with_files_inside(text: str, settings: Mapping[str, str]) -> str:
+    """A script that writes them itself, into a folder of its own."""
+    lines = ["import os, pathlib, tempfile", "", "os.chdir(tempfile.mkdtemp())"]
+    lines += [f"os.makedirs({each!r}, exist_ok=True)" for each in _folders(settings)]
+    lines += [f"pathlib.Path({name!r}).write_text({each!r})" for name, each in settings.items()]
     return header.after_futures(text, "\n".join([*lines, ""]))
+
+
+def _is_inside(name: str) -> bool:
+    return not os.path.isabs(name) and ".." not in Path(name).parts
 
 
 def _folders(names: Iterable[str]) -> list[str]:
@@ -82,11 +102,11 @@ def _folders(names: Iterable[str]) -> list[str]:
 
 
 def _is_there(content: str | Path | None) -> bool:
-    return isinstance(content, str) or bool(content and content.is_file())
+    return isinstance(content, str) or bool(content and os.path.isfile(content))
 
 
-def _outside(run: DraftRun, project: ProjectFiles) -> list[str]:
-    paths = sorted(str(project.root / each) for each in run.notes.outside)
+def _outside(run: DraftRun, root: Path) -> list[str]:
+    paths = sorted(str(root / each) for each in run.notes.outside)
     return [f"{_listed(paths)}, which it finds by an absolute path"] if paths else []
 
 

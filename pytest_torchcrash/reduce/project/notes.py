@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.injected import project_watch
-from pytest_torchcrash.reduce.project.copying import ProjectFiles
+
+FILE = "notes"
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,8 @@ class Program:
 class JobNotes:
     """`modules` has the file of each of the project's modules, in the order of their imports.
 
-    `read` has the project's files that were opened. `outside` has those of them that were reached
-    in the project itself, and not in the copy. `variables` are those of the first process.
+    `read` has the project's files that were opened. `outside` has those of them that a run in
+    another folder reached. `variables` are those that the command gave its first process.
     """
 
     python: str | None = None
@@ -42,35 +45,47 @@ class JobNotes:
     outside: set[str] = field(default_factory=set)
 
 
-def read(project: ProjectFiles, copy: Path) -> JobNotes:
+def read(notes_folder: Path, root: Path, folder: Path, renamed: Mapping[str, str]) -> JobNotes:
+    """Of a run in `folder`, for the project at `root`. `renamed` has the true name of a file."""
     notes = JobNotes()
-    with debug.ignoring(FileNotFoundError), open(f"{copy}{project_watch.NOTES_SUFFIX}") as file:
+    with debug.ignoring(FileNotFoundError), open(notes_folder / FILE) as file:
         for line in file:
             with debug.ignoring(ValueError):  # a process died as it wrote
-                _add(notes, json.loads(line), project, copy)
+                _add(notes, json.loads(line), root, folder, renamed)
     return notes
 
 
-def _add(notes: JobNotes, note: dict[str, Any], project: ProjectFiles, copy: Path) -> None:
+def _add(
+    notes: JobNotes, note: dict[str, Any], root: Path, folder: Path, renamed: Mapping[str, str]
+) -> None:
     def name(path: str) -> str:
-        return project.name_of(path, copy) or path
+        for top in (folder, root):
+            if project_watch.within(path, str(top)):
+                relative = os.path.relpath(path, top)
+                return renamed.get(relative, relative)
+        return path
+
+    def portable(text: str) -> str:
+        return re.sub(rf"(?<![^=:,\s]){re.escape(str(folder))}(?=[/:,\s]|$)", ".", text)
 
     match note["kind"]:
         case "start" if notes.variables is None:
-            notes.python = str(project.root / name(note["python"]))
+            notes.python = note["python"]
             notes.variables = {
-                key: value.replace(str(copy), ".") for key, value in note["variables"].items()
+                key: portable(value)
+                for key, value in note["variables"].items()
+                if os.environ.get(key) != value
             }
         case "torch":
-            notes.python = str(project.root / name(note["python"]))
+            notes.python = note["python"]
         case "main":
-            arguments = tuple(each.replace(str(copy), ".") for each in note["arguments"])
-            file, folder = name(note["file"]), name(note["folder"])
-            program = Program(note["pid"], file, note["name"], arguments, folder, note["ranks"])
+            arguments = tuple(map(portable, note["arguments"]))
+            file, start = name(note["file"]), name(note["folder"])
+            program = Program(note["pid"], file, note["name"], arguments, start, note["ranks"])
             notes.programs.append(program)
         case "module" if note["name"] != "__mp_main__":
             notes.modules.setdefault(note["name"], name(note["file"]))
     if note["kind"] in ("module", "read") and "__pycache__" not in note["file"]:
         notes.read.add(name(note["file"]))
-        if not project_watch.within(note["file"], str(copy)) and os.path.isfile(note["file"]):
+        if not project_watch.within(note["file"], str(folder)) and os.path.isfile(note["file"]):
             notes.outside.add(name(note["file"]))

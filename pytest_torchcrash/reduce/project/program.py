@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import libcst as cst
+from msgspec.structs import replace
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.catalog.expectations import Settings
@@ -12,13 +13,13 @@ from pytest_torchcrash.diagnosis import fingerprint
 from pytest_torchcrash.environments.interpreter import Interpreter
 from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.reduce import original, screening
+from pytest_torchcrash.reduce.altered_files import Files
 from pytest_torchcrash.reduce.draft import Draft, count_lines
 from pytest_torchcrash.reduce.first_runs import FirstRuns
-from pytest_torchcrash.reduce.project import entry, joining, modules, needs
+from pytest_torchcrash.reduce.project import configs, entry, joining, modules, needs
 from pytest_torchcrash.reduce.project.command import ProjectCommand
-from pytest_torchcrash.reduce.project.copying import Files
 from pytest_torchcrash.reduce.project.joining import SourceModule
-from pytest_torchcrash.reduce.project.running import CopyRunner
+from pytest_torchcrash.reduce.project.running import ProjectRunner
 from pytest_torchcrash.reduce.reduction import Reduction
 from pytest_torchcrash.reduce.result import ReducedScript
 from pytest_torchcrash.reduce.runner import DraftRun, TimeLimit
@@ -42,6 +43,11 @@ class ProgramReduction:
             )
         self._command, self._first, self._program = command, first, program
         self._out, self._interpreter = out, interpreter
+        self._secrets = command.secrets(first)
+        settings = configs.read(command.root, first.notes.read).values()
+        self._numbers = configs.numbers(settings) & configs.numbers(
+            map(self._secrets.hide, settings)
+        )
         usual = math.ceil(_SLACK * (first.diagnosis.record.duration or 0))
         self._settings = Settings(
             gpus=int(command.simulate),
@@ -73,7 +79,7 @@ class ProgramReduction:
         runner.stop_watching()
         return reduction.finish(found, rate, wanted, beside)._replace(lines_before=lines)
 
-    def _examine(self, runner: CopyRunner) -> tuple[Reduction, FirstRuns]:
+    def _examine(self, runner: ProjectRunner) -> tuple[Reduction, FirstRuns]:
         reduction = Reduction(runner.source, self._out, self._interpreter, runner)
         own = {name.partition(".")[0] for name in self._sources}
         drafts = [runner.source.draft, *self._drafts(runner.files).values()]
@@ -81,7 +87,7 @@ class ProgramReduction:
         self.reduction = reduction
         return reduction, reduction.examine()
 
-    def _joined(self, files: Files) -> CopyRunner | None:
+    def _joined(self, files: Files) -> ProjectRunner | None:
         """A runner for the joined script, if that fails the same way without the modules."""
         if joining.MAIN not in self._sources:
             return None
@@ -94,7 +100,7 @@ class ProgramReduction:
                 return runner
         return None
 
-    def _with_reduced_modules(self, tell: Callable[[str], None]) -> CopyRunner:
+    def _with_reduced_modules(self, tell: Callable[[str], None]) -> ProjectRunner:
         if self._out.name == self._program.file:
             raise TorchcrashError(
                 f"{self._out}: it must start {self._out.name}. Give another name."
@@ -113,15 +119,21 @@ class ProgramReduction:
             modules.shrink(runner, found, self._drafts(runner.files), tell)
         return runner
 
-    def _runner(self, text: str, files: Files) -> CopyRunner:
+    def _runner(self, text: str, files: Files) -> ProjectRunner:
         source = original.made_up(text, self._out.name, self._settings)
-        return CopyRunner(source, self._interpreter, self._command.project, files)
+        command = self._command
+        runner = ProjectRunner(source, self._interpreter, command.containment, command.root, files)
+        runner.secrets, runner.numbers = self._secrets, self._numbers
+        return runner
 
-    def _trial(self, runner: CopyRunner) -> DraftRun | None:
+    def _trial(self, runner: ProjectRunner) -> DraftRun | None:
         """The first of a few runs that fails as the command did."""
         is_hang = self._first.diagnosis.outcome == "hang"
         limit = TimeLimit(self._settings.timeout or script_run.DEFAULT_TIMEOUT, is_hang)
         expected = fingerprint.of(self._first.diagnosis).without_numbers()
+        failure = self._first.diagnosis.failure
+        if failure and failure.role == "child" and failure.process.pid == self._program.pid:
+            expected = replace(expected, role="main")  # it was a shell's child
         for _ in range(_TRIALS):
             (run,) = runner.run([runner.source.draft.text], limit)
             if fingerprint.of(run.diagnosis).without_numbers() == expected:
@@ -144,7 +156,7 @@ class ProgramReduction:
         return SourceModule(entry.path_from(self._program, file), package, self._text(file, files))
 
     def _text(self, file: str, files: Files) -> str:
-        content = files.get(file, self._command.project.root / file)
+        content = files.get(file, self._command.root / file)
         if isinstance(content, Path):
             with debug.ignoring(TorchcrashError):  # the job made it as it ran
                 return original.read(content)

@@ -1,9 +1,8 @@
-"""Running a command, or a version of a script, in a fresh copy of the project."""
+"""Running a command, or a version of a script, in the project's folder or in an empty one."""
 
 import contextlib
 import dataclasses
 import os
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,71 +12,88 @@ from pytest_torchcrash.capture.job import Limits
 from pytest_torchcrash.diagnosis import diagnose, with_any_crash
 from pytest_torchcrash.environments.interpreter import Interpreter
 from pytest_torchcrash.errors import TorchcrashError, reason
-from pytest_torchcrash.injected import project_watch
+from pytest_torchcrash.injected import altered_modules, project_watch
+from pytest_torchcrash.reduce import altered_files
+from pytest_torchcrash.reduce.altered_files import Files
 from pytest_torchcrash.reduce.original import Original
-from pytest_torchcrash.reduce.project import configs, notes
-from pytest_torchcrash.reduce.project.copying import Files, ProjectFiles
+from pytest_torchcrash.reduce.project import notes
 from pytest_torchcrash.reduce.runner import DraftRun, DraftRunner, TimeLimit
-from pytest_torchcrash.runs import script_run, start
+from pytest_torchcrash.runs import script_run
+from pytest_torchcrash.runs.containment.session import Containment, scratch_folder
 from pytest_torchcrash.runs.start import RunRequest
 
 
-@contextlib.contextmanager
-def scratch_copy(project: ProjectFiles, files: Files) -> Iterator[Path]:
-    """The folder above the copy is the run's own too."""
-    with tempfile.TemporaryDirectory(prefix="torchcrash-", ignore_cleanup_errors=True) as scratch:
-        copy = Path(scratch, "copy").resolve()
-        try:
-            project.copy_to(copy, files)
-            (copy.parent / "tmp").mkdir()
-        except OSError as error:
-            raise TorchcrashError(f"Cannot set up a scratch copy: {reason(error)}.") from None
-        yield copy
-
-
-def watching(project: ProjectFiles, variables: Mapping[str, str]) -> dict[str, str]:
+def watching(root: Path, variables: Mapping[str, str]) -> dict[str, str]:
     """`variables`, and those that put `project_watch` into each Python process."""
     path = injected.python_path({**os.environ, **variables}.get("PYTHONPATH"))
-    return {**variables, "PYTHONPATH": path, project_watch.PROJECT_VARIABLE: str(project.root)}
+    return {**variables, "PYTHONPATH": path, project_watch.PROJECT_VARIABLE: str(root)}
 
 
+@contextlib.contextmanager
 def run_in(
-    copy: Path, project: ProjectFiles, request: RunRequest, cancel: threading.Event | None = None
-) -> DraftRun:
-    variables = {
-        "TMPDIR": str(copy.parent / "tmp"),
-        "PYTHONUNBUFFERED": "1",
-        "PWD": str(copy),
-        project_watch.COPY_VARIABLE: str(copy),
-        **request.variables,
-    }
-    placed = dataclasses.replace(
-        request, folder=copy.parent, directory=str(copy), variables=variables
-    )
-    record = start.run(placed, cancel)
-    return DraftRun(with_any_crash(diagnose(record)), (), notes.read(project, copy))
+    folder: Path,
+    root: Path,
+    files: Files,
+    request: RunRequest,
+    containment: Containment,
+    offline: bool,
+    cancel: threading.Event | None = None,
+) -> Iterator[DraftRun]:
+    """Run it in `folder`, which then also has `files`. The command's last word may be one."""
+    *start, script = request.command
+    with (
+        scratch_folder() as for_record,
+        containment.lasting_folder() as for_notes,
+        altered_files.for_run(containment, folder, files, script) as altered,
+    ):
+        variables = {
+            "PYTHONUNBUFFERED": "1",
+            project_watch.FOLDER_VARIABLE: str(folder),
+            project_watch.NOTES_VARIABLE: str(for_notes / notes.FILE),
+            **request.variables,
+            **altered.variables,
+        }
+        if os.path.realpath(os.environ.get("PWD", "")) != str(folder):
+            variables["PWD"] = str(folder)
+        placed = dataclasses.replace(
+            request,
+            command=(*start, altered.script),
+            folder=for_record,
+            directory=str(folder),
+            variables=variables,
+        )
+        with containment.running(placed, altered.laid_over, offline, cancel) as run:
+            diagnosis = with_any_crash(diagnose(run.record))
+            seen = notes.read(for_notes, root, folder, {altered.script: script})
+            yield DraftRun(diagnosis, (), seen, run.stored)
 
 
-class CopyRunner(DraftRunner):
-    """Each run is of the script `name`, in a copy of `project` that also has `files`.
+class ProjectRunner(DraftRunner):
+    """Each run is of the script `name`, with `files` laid over those of the project at `root`.
 
-    The text that is given for a run goes into the file `varied`.
+    If it `is_alone`, it runs in a folder that has nothing else. The text that is given for a run
+    goes into the file `varied`.
     """
 
     def __init__(
-        self, source: Original, interpreter: Interpreter, project: ProjectFiles, files: Files
+        self,
+        source: Original,
+        interpreter: Interpreter,
+        containment: Containment,
+        root: Path,
+        files: Files,
     ) -> None:
-        super().__init__(source, interpreter)
-        self.project, self.files = project, dict(files)
+        super().__init__(source, interpreter, containment)
+        self.root, self.files = root, dict(files)
+        self.is_alone = False
         self.varied: str | None = None
-        self.variables = watching(project, {})
-
-    def configured_numbers(self) -> set[str]:
-        return configs.numbers(self.project)
+        self.variables = watching(root, {})
+        if not containment.is_on:
+            self.variables[altered_modules.VARIABLE] = "{}"  # so that a fork server has the hook
 
     def stop_watching(self) -> None:
         """For a run whose record is kept: nothing of ours is in its processes."""
-        self.variables = {"PYTHONDONTWRITEBYTECODE": "1"}
+        self.variables = {}
 
     def _run(
         self, text: str, limit: TimeLimit, server: str | None, cancel: threading.Event
@@ -94,8 +110,26 @@ class CopyRunner(DraftRunner):
             server=server,
         )
         files = {**self.files, self.name: self.source.draft.text, varied: text}
-        with scratch_copy(self.project, files) as copy:
-            run = run_in(copy, self.project, request, cancel)
+        with (
+            self._place(files) as (folder, laid_over),
+            run_in(folder, self.root, laid_over, request, self.containment, True, cancel) as run,
+        ):
+            # Uncontained, the script may have run under another name.
+            ran = self.varied or run.diagnosis.record.command[-1]
         stack = run.diagnosis.failure.python.frames if run.diagnosis.failure else ()
-        own = (each for each in stack if os.path.normpath(copy / each.file) == str(copy / varied))
+        own = (each for each in stack if os.path.normpath(folder / each.file) == str(folder / ran))
         return run._replace(lines=tuple(each.line for each in own if each.line))
+
+    @contextlib.contextmanager
+    def _place(self, files: Files) -> Iterator[tuple[Path, Files]]:
+        """The folder for a run, and the files that it still lacks."""
+        if not self.is_alone:
+            yield self.root, files
+            return
+        with scratch_folder() as folder:
+            try:
+                for name, content in files.items():
+                    altered_files.put(folder / name, content)
+            except OSError as error:
+                raise TorchcrashError(f"Cannot set up a scratch folder: {reason(error)}.") from None
+            yield folder, {}

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,7 +83,8 @@ def capture(command: ProjectCommand, failure: Failure, folder: Path) -> Captured
             call = msgspec.json.decode(own[0].read_bytes(), type=OperatorCall)
         if call is None or call.problem:
             raise NotReplayable((call and call.problem) or "the call could not be kept")
-        return _with_provider(CapturedCall(call, own[0].with_suffix(".pt")), again, folder)
+        found = CapturedCall(call, own[0].with_suffix(".pt"))
+        return _with_provider(found, again, run.stored)
 
 
 def _call(failure: Failure) -> list[NativeFrame]:
@@ -95,8 +97,10 @@ def _within_operator(failure: Failure) -> signature.Signature:
     return signature.Signature(label, places[:end])
 
 
-def _with_provider(found: CapturedCall, failure: Failure, folder: Path) -> CapturedCall:
-    """The library is copied now, since the job may have built it in its scratch copy."""
+def _with_provider(
+    found: CapturedCall, failure: Failure, stored: Mapping[str, str]
+) -> CapturedCall:
+    """The library is copied now, since one that the job has built will not last."""
     function = found.call.function
     if not function.startswith("torch.ops.") or function.startswith("torch.ops.aten."):
         return found
@@ -108,5 +112,6 @@ def _with_provider(found: CapturedCall, failure: Failure, folder: Path) -> Captu
     others = [each for each in on_stack if each in loaded or ".cpython-" in each]
     for library in [*others, *loaded][:1]:
         with debug.ignoring(OSError):
-            return found._replace(library=Path(shutil.copy(library, folder)))
+            copy = shutil.copy(stored.get(library, library), found.data.parent)
+            return found._replace(library=Path(copy))
     return found

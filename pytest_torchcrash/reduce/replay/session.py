@@ -1,6 +1,6 @@
 """From a command that crashes in an operator to a confirmed script that makes only that call."""
 
-import tempfile
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,8 +17,7 @@ from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.reduce import header, original, result, screening
 from pytest_torchcrash.reduce.draft import Draft, count_lines
 from pytest_torchcrash.reduce.project.command import ProjectCommand
-from pytest_torchcrash.reduce.project.copying import ProjectFiles
-from pytest_torchcrash.reduce.project.running import CopyRunner
+from pytest_torchcrash.reduce.project.running import ProjectRunner
 from pytest_torchcrash.reduce.replay import capturing, writing
 from pytest_torchcrash.reduce.replay.call import OperatorCall, ValueSummary
 from pytest_torchcrash.reduce.replay.capturing import CapturedCall, NotReplayable
@@ -43,11 +42,12 @@ def replay(
 ) -> ReducedScript:
     """Raises NotReplayable, with nothing written, unless the call crashes on its own."""
     assert first.failure
-    with tempfile.TemporaryDirectory(prefix="torchcrash-") as folder:
+    with command.containment.lasting_folder() as folder:
         tell("Running it again, to keep the call")
-        captured = capturing.capture(command, first.failure, Path(folder))
+        captured = capturing.capture(command, first.failure, folder)
         source = original.made_up("", out.name, Settings(gpus=int(command.simulate)))
-        runner = CopyRunner(source, interpreter, ProjectFiles(command.project.root), {})
+        runner = ProjectRunner(source, interpreter, command.containment, command.root, {})
+        runner.is_alone = True
         runner.stop_watching()
         preloaded = ["torch", *filter(None, [captured.package])]
         with screening.forking(runner, source, interpreter, preloaded, _LIMIT.timeout):
@@ -57,7 +57,7 @@ def replay(
 class _Replay:
     def __init__(
         self,
-        runner: CopyRunner,
+        runner: ProjectRunner,
         captured: CapturedCall,
         first: Diagnosis,
         out: Path,
@@ -140,16 +140,17 @@ class _Replay:
         rate = Rate(_CONFIRMING_RUNS, _CONFIRMING_RUNS)
         remark = header.remark(result.state(rate), self._interpreter, needs) + origin
         draft, source = Draft(cst.parse_module(body)), self._runner.source
-        text = header.render(draft, source, self._interpreter, [screened.diagnosis], remark, False)
+        seen, secrets = [screened.diagnosis], self._runner.secrets
+        text = header.render(draft, source, self._interpreter, seen, remark, False, secrets)
         self._runner.files = dict(beside)
         runs = self._runner.run([text] * _CONFIRMING_RUNS, _LIMIT)
         self._runner.files = {}
         if not all(map(self._is_same, runs)):
             return None
-        folder = result.keep(runs[0], self._out, text, beside, self._interpreter.python)
-        files.write_atomically(self._out, text.encode(errors="backslashreplace"))
         for name, path in beside.items():
             _put_beside(self._out.with_name(name), path)
+        result.write(self._out, text)
+        folder = result.keep(runs[0], self._out, beside, self._interpreter.python)
         return ReducedScript(
             count_lines(text), None, self._runner.count, rate, tuple(needs), folder, call.function
         )
@@ -187,7 +188,7 @@ class _Replay:
         """After `out`, and never that of a file that is there: it may be the user's checkpoint."""
         stem = files.name_for([self._out.name])
         name, number = stem + suffix, 1
-        while self._out.with_name(name).exists():
+        while os.path.lexists(self._out.with_name(name)):
             number += 1
             name = f"{stem}-{number}{suffix}"
         return name
@@ -195,6 +196,6 @@ class _Replay:
 
 def _put_beside(path: Path, source: Path) -> None:
     try:
-        files.write_atomically(path, source.read_bytes())
+        files.write_output(path, source.read_bytes(), is_ours=lambda present: False)
     except OSError as error:
         raise TorchcrashError(f"{source}: cannot read it back: {error}.") from None

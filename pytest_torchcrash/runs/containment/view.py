@@ -1,0 +1,205 @@
+"""The files as one run sees them: the real tree, with a table of the names that it has changed.
+
+A changed name leads to another real path, or to nothing. So a rename or a removal touches no real
+file, at any size. What the job makes lies in a store, each file and folder by itself.
+"""
+
+import errno
+import os
+import stat
+import time
+from collections import Counter
+from typing import NamedTuple
+
+from pytest_torchcrash import debug
+from pytest_torchcrash.capture.job import ContainedFiles
+
+_MAX_LINKS = 40
+
+
+class ViewEntry(NamedTuple):
+    """`name` in the real `folder`. `real` is where it lies, and None if the job has removed it.
+
+    If it `is_diverted`, the kernel would not find it by the job's path.
+    """
+
+    folder: str
+    name: str
+    real: str | None
+    is_diverted: bool
+
+    def status(self) -> os.stat_result | None:
+        """None if there is no such file."""
+        try:
+            return os.lstat(self.real) if self.real else None
+        except FileNotFoundError:  # which is the answer
+            return None
+
+
+def failure(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+class FileView:
+    def __init__(self, files: ContainedFiles) -> None:
+        self._stores = (files.store, files.memory_store)
+        self._own = tuple(f"{folder}/" for folder in (*self._stores, *files.kept))
+        self._kept = tuple(f"{folder}/" for folder in files.kept)
+        self._changes: dict[str, dict[str, str | None]] = {}  # by real folder, and by name
+        self._changed_at: dict[str, int] = {}
+        self._places: dict[str, tuple[str, str]] = {}  # the folder and name that lead to a path
+        self._uses: Counter[str] = Counter()
+        self._walked: dict[tuple[str, str], tuple[str, bool]] = {}
+
+    def find(self, tid: int, start: str, path: str, follow: bool) -> ViewEntry:
+        """Resolve a path from the real folder `start`, as the kernel would for the thread `tid`."""
+        return self._find(tid, start, path, follow, _MAX_LINKS)
+
+    def is_own(self, real: str) -> bool:
+        """Whether the job may change it for real."""
+        return f"{real}/".startswith(self._own)
+
+    def is_stored(self, real: str) -> bool:
+        """Whether the job has made it, or it is a copy."""
+        return self._is_shelf(os.path.dirname(real))
+
+    def is_plain(self, entry: ViewEntry) -> bool:
+        """Whether names in its folder are the kernel's business, and not the table's."""
+        if entry.name in self._changes.get(entry.folder, ()):
+            return False
+        return f"{entry.folder}/".startswith(self._kept) or self._is_shelf(entry.folder)
+
+    def has_changed(self, folder: str) -> bool:
+        return folder in self._changes or folder in map(os.path.dirname, self._stores)
+
+    def changed_at(self, folder: str) -> int | None:
+        """In nanoseconds."""
+        return self._changed_at.get(folder)
+
+    def put(self, entry: ViewEntry, real: str | None) -> None:
+        """Make the entry's name lead to `real`."""
+        self._changes.setdefault(entry.folder, {})[entry.name] = real
+        self._changed_at[entry.folder] = time.time_ns()
+        if real:
+            self._places[real] = (entry.folder, entry.name)
+        if (status := entry.status()) and not stat.S_ISREG(status.st_mode):
+            self._walked.clear()
+
+    def new_path(self, entry: ViewEntry, in_memory: bool = False) -> str:
+        """A free path in a store. It ends in the entry's name, by which a library is known."""
+        store, memory_store = self._stores
+        if in_memory or is_within(self.name_of(entry.folder), "/dev/shm"):
+            store = memory_store
+        self._uses[entry.name] += 1
+        shelf = f"{store}/{self._uses[entry.name]}"
+        os.makedirs(shelf, exist_ok=True)
+        return f"{shelf}/{entry.name}"
+
+    def name_of(self, real: str) -> str:
+        """The path by which the job knows a real one."""
+        if not real.startswith("/"):
+            return real
+        names = []
+        while real != "/":
+            real, name = self.place_of(real)
+            names.append(name)
+        return "/" + "/".join(reversed(names))
+
+    def place_of(self, real: str) -> tuple[str, str]:
+        return self._places.get(real) or os.path.split(real)
+
+    def moved_paths(self) -> list[str]:
+        """The real paths that the job knows, or knew, by another."""
+        return list(self._places)
+
+    def listing(self, folder: str) -> dict[str, tuple[int, int]]:
+        """The inode and the type, as in `st_mode`, of each name in a folder."""
+        changes, found = self._changes.get(folder, {}), {}
+        for each in os.scandir(folder):
+            if each.name not in changes and each.path not in self._stores:
+                found[each.name] = (each.inode(), _type_of(each))
+        for name, real in changes.items():
+            if status := ViewEntry(folder, name, real, True).status():
+                found[name] = (status.st_ino, stat.S_IFMT(status.st_mode))
+        return found
+
+    def device_of(self, folder: str) -> int:
+        """That of the file system on which a folder would lie."""
+        while self.is_stored(folder) and folder in self._places:
+            folder = self.place_of(folder)[0]
+        return os.stat(folder).st_dev
+
+    def _is_shelf(self, folder: str) -> bool:
+        return os.path.dirname(folder) in self._stores
+
+    def _find(self, tid: int, start: str, path: str, follow: bool, links: int) -> ViewEntry:
+        head, _, name = path.rstrip("/").rpartition("/")
+        if path.startswith("/"):
+            start = "/"
+        folder, is_diverted = self._folder(tid, start, head, links)
+        entry = self._entry(folder, name, is_diverted)
+        if not follow or not (target := self._link_target(tid, entry)):
+            return entry
+        if not links:
+            raise failure(errno.ELOOP)
+        found = self._find(tid, folder, target, True, links - 1)
+        return found._replace(is_diverted=found.is_diverted or entry.is_diverted)
+
+    def _folder(self, tid: int, start: str, path: str, links: int) -> tuple[str, bool]:
+        if not path:
+            return start, False
+        if known := self._walked.get((start, path)):
+            return known
+        folder, is_diverted, is_lasting = start, False, True
+        for name in filter(None, path.split("/")):
+            entry = self._find(tid, folder, name, True, links)
+            if entry.real is None:
+                raise failure(errno.ENOENT)
+            if not stat.S_ISDIR(os.stat(entry.real).st_mode):
+                raise failure(errno.ENOTDIR)
+            folder, is_diverted = entry.real, is_diverted or entry.is_diverted
+            # What lies in /proc depends on who asks, and we are not told of changes in the rest.
+            if f"{folder}/".startswith(("/proc/", *self._kept)):
+                is_lasting = False
+        if is_lasting:
+            self._walked[start, path] = (folder, is_diverted)
+        return folder, is_diverted
+
+    def _entry(self, folder: str, name: str, is_diverted: bool) -> ViewEntry:
+        if name in ("", "."):
+            return ViewEntry(*self.place_of(folder), folder, is_diverted)
+        if name == "..":
+            above = self.place_of(folder)[0]
+            return ViewEntry(*self.place_of(above), above, is_diverted or folder in self._places)
+        changes = self._changes.get(folder, {})
+        if name in changes:
+            return ViewEntry(folder, name, changes[name], True)
+        return ViewEntry(folder, name, f"{folder.rstrip('/')}/{name}", is_diverted)
+
+    def _link_target(self, tid: int, entry: ViewEntry) -> str | None:
+        if entry.real in ("/proc/self", "/proc/thread-self"):
+            return str(tid)
+        try:
+            target = os.readlink(entry.real or "")
+        except OSError:  # it is no link
+            return None
+        if not entry.folder.startswith("/proc/"):
+            return target
+        # A descriptor of a pipe or of a deleted file leads to no path.
+        if target.startswith("/") and os.path.lexists(target):
+            name = self.name_of(target)
+            with debug.ignoring(OSError):
+                if self._find(tid, "/", name, False, _MAX_LINKS).real:
+                    return name
+        return None
+
+
+def _type_of(entry: os.DirEntry[str]) -> int:
+    """0 stands for unknown, which makes the reader ask."""
+    if entry.is_dir(follow_symlinks=False):
+        return stat.S_IFDIR
+    return stat.S_IFREG if entry.is_file(follow_symlinks=False) else 0

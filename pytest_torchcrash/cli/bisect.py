@@ -7,7 +7,7 @@ import click
 
 from pytest_torchcrash.capture.job import require_posix
 from pytest_torchcrash.cli import options, rerunning
-from pytest_torchcrash.cli.messages import say
+from pytest_torchcrash.cli.messages import say, show, show_json
 
 _NO_CHANGE, _INTERRUPTED = 1, 130
 
@@ -54,6 +54,7 @@ def bisect(
     from pytest_torchcrash.report.terminal import bisection, environments, progress
 
     require_posix()
+    options.choose_locals(False)
     name, here = script_under_test.package_name(package), Path.cwd()
     first, last = request.version(old), request.version(new)
     loaded = script_under_test.load(script, name)
@@ -75,7 +76,10 @@ def bisect(
         say("\nInterrupted. The same command resumes from here.")
         sys.exit(_INTERRUPTED)
     say("")
-    click.echo(bisection.as_json(found) if as_json else bisection.render(found, question.folder))
+    if as_json:
+        show_json(bisection.as_json(found))
+    else:
+        show(bisection.render(found, question.folder))
     if found.boundary is None:
         if name not in (needs := script_under_test.names(loaded)) and needs:
             say(f"\nThe script depends on {', '.join(sorted(needs))}. Is {name} the right name?")

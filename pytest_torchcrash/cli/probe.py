@@ -13,11 +13,11 @@ import click
 from pytest_torchcrash import debug, files
 from pytest_torchcrash.capture.job import Limits, require_posix
 from pytest_torchcrash.cli import options, rerunning
-from pytest_torchcrash.cli.messages import say
+from pytest_torchcrash.cli.messages import say, show, show_json
 from pytest_torchcrash.environments import record_versions
 from pytest_torchcrash.errors import TorchcrashError, reason
 from pytest_torchcrash.probe import result
-from pytest_torchcrash.report import describe, probes, text
+from pytest_torchcrash.report import probes, terminal, text
 from pytest_torchcrash.report.terminal import progress
 from pytest_torchcrash.runs.start import Gpus, RunRequest
 
@@ -39,6 +39,7 @@ _STALL = 120.0  # seconds: a wait that spins, as NCCL's does, is never idle
 )
 @options.cuda
 @rerunning.uncontained
+@options.with_locals
 @click.option("--json", "as_json", is_flag=True, help="Print one object in place of the table.")
 @options.command
 def probe(
@@ -48,6 +49,7 @@ def probe(
     timeout: float | None,
     cuda: str | None,
     uncontained: bool,
+    with_locals: bool,
     as_json: bool,
     command: tuple[str, ...],
 ) -> None:
@@ -57,6 +59,7 @@ def probe(
     Exits 1 if it was not seen to fail.
     """
     require_posix()
+    options.choose_locals(with_locals)
     from pytest_torchcrash.cli import exiting, run_once
     from pytest_torchcrash.probe.session import OutOfTime, ProbeSession
 
@@ -86,9 +89,10 @@ def probe(
             interrupted = True
         finally:
             files.remove_if_empty(folder)  # if no run failed
-    click.echo(
-        result.FORMAT.encode(session.probing).rstrip() if as_json else _render(session, folder)
-    )
+    if as_json:
+        show_json(result.FORMAT.encode(session.probing).rstrip())
+    else:
+        show(_render(session, folder))
     if interrupted:
         exiting.by_signal(signal.SIGINT)
     if not session.diagnosis:
@@ -112,6 +116,6 @@ def _render(session: "ProbeSession", folder: Path) -> str:
     if not (diagnosis := session.diagnosis):
         return "\n".join(probes.render(session.probing))
     mode = f" ({diagnosis.mode.id})" if diagnosis.mode else ""
-    headline = f"{diagnosis.outcome.upper()}  {text.one_line(describe.headline(diagnosis))}{mode}"
+    headline = f"{diagnosis.outcome.upper()}  {terminal.headline(diagnosis)}{mode}"
     record = text.labelled("Record", str(folder), wrap=False)
     return "\n".join([headline, "", *probes.render(session.probing), *record])

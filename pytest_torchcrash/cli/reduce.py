@@ -13,12 +13,12 @@ import click
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.cli import options, rerunning
-from pytest_torchcrash.cli.messages import say
+from pytest_torchcrash.cli.messages import say, show
 from pytest_torchcrash.environments import inspection
 from pytest_torchcrash.errors import TorchcrashError
-from pytest_torchcrash.report import describe
+from pytest_torchcrash.report import describe, terminal
 from pytest_torchcrash.report.terminal import progress
-from pytest_torchcrash.report.text import inert, one_line
+from pytest_torchcrash.report.text import inert
 
 if TYPE_CHECKING:
     from pytest_torchcrash.diagnosis import Diagnosis
@@ -64,6 +64,7 @@ def reduce(
     """
     if not sys.platform.startswith("linux"):
         raise TorchcrashError("Reducing a script needs Linux.")
+    options.choose_locals(False)
     # Imported here: libcst would slow down `torchcrash --help`.
     from pytest_torchcrash.reduce import first_runs, subject
 
@@ -173,7 +174,7 @@ def _stoppable(out: Path, current: Callable[[], "Reduction | None"]) -> Iterator
 
 def _announce(failure: "Diagnosis", secrets: "KnownSecrets", simulate: bool) -> None:
     mark = " (simulated CUDA)" if simulate else ""
-    say(f"{failure.outcome.upper()}{mark}  {one_line(secrets.hide(describe.headline(failure)))}")
+    say(f"{failure.outcome.upper()}{mark}  {secrets.hide(terminal.headline(failure))}")
 
 
 def _print(reduced: "ReducedScript", out: Path, simulate: bool) -> None:
@@ -189,7 +190,7 @@ def _print(reduced: "ReducedScript", out: Path, simulate: bool) -> None:
         f"Record  {reduced.folder}",
         f"Report  torchcrash report {shlex.quote(str(reduced.folder))} --out issue.md",
     ]
-    click.echo(inert("\n".join(lines)))
+    show(inert("\n".join(lines)))
 
 
 def _mark(simulate: bool) -> str:

@@ -70,7 +70,7 @@ def remark(state: str, interpreter: Interpreter, needs: Sequence[str] = ()) -> s
     target = interpreter.target
     where = f"torch {target.torch}, " * bool(target.torch) + f"Python {target.python}"
     where += ", simulated CUDA" * interpreter.simulates
-    lines = [f"{REMARK} {state} ({where}). {files.SEAL}", *(f"Needs {each}." for each in needs)]
+    lines = [f"{REMARK} {state} ({where}, {files.SEAL}).", *(f"Needs {each}." for each in needs)]
     return "\n".join(lines)
 
 

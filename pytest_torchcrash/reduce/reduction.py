@@ -102,7 +102,7 @@ class Reduction:
             if self.runner.secrets.hide(self.best.text, is_code=True) != self.best.text:
                 needs = [*needs, _REAL_SECRETS]
                 self._keep(self.best, found, self._confirming, result.state(rate), needs)
-        folder = result.keep(run, self._out, beside, self.interpreter.python)
+        folder = result.keep(run.diagnosis.record, self._out, beside, self.interpreter.python)
         return ReducedScript(
             count_lines(text), self.source.lines, self.runner.count, rate, tuple(needs), folder
         )

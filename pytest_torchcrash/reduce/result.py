@@ -9,9 +9,9 @@ from pytest_torchcrash import debug, files
 from pytest_torchcrash.environments import record_versions
 from pytest_torchcrash.errors import TorchcrashError, reason
 from pytest_torchcrash.record import store
+from pytest_torchcrash.record.model import Record
 from pytest_torchcrash.reduce import altered_files
 from pytest_torchcrash.reduce.altered_files import Files
-from pytest_torchcrash.reduce.runner import DraftRun
 from pytest_torchcrash.runs.rates import Rate
 
 LIMIT_BYTES = 256 << 20  # of the files beside a record
@@ -54,12 +54,11 @@ def write(out: Path, text: str) -> str:
     return out.read_text("utf-8")
 
 
-def keep(run: DraftRun, out: Path, beside: Files, python: str) -> Path:
-    """A new folder near `out`, with the record of `run`, the script, and the files `beside` it."""
+def keep(record: Record, out: Path, beside: Files, python: str) -> Path:
+    """A new folder near `out`, with the record, the script, and the files `beside` it."""
     folder = files.fresh_folder(
         out.parent / files.RESULTS_FOLDER, f"{files.name_for([out.name])}-{os.getpid()}"
     )
-    record = run.diagnosis.record
     try:
         for name, content in {**beside, out.name: out}.items():
             altered_files.put(folder / name, content)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ from pytest_torchcrash.errors import TorchcrashError
 from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import Environment, Record, Target
 from pytest_torchcrash.runs import leftovers
+from pytest_torchcrash.runs.delegation import delegates as delegates
 
 if TYPE_CHECKING:
     from pytest_torchcrash.capture.guard import Guard
@@ -69,11 +70,6 @@ def supervise(
     return supervisor_process.SupervisorProcess(job, environment).wait(cancel)
 
 
-# A process that is traced cannot trace its children. It puts here, under its pid, a function that
-# has another process call `supervise`.
-delegates: dict[int, Callable[[Job, threading.Event | None], Record]] = {}
-
-
 def run(request: RunRequest, cancel: threading.Event | None = None) -> Record:
     """Run it silently under a supervisor process, and return the record that was saved.
 
@@ -111,6 +107,11 @@ def in_background(
         supervisor.end()
         with debug.ignoring(TorchcrashError):  # it never came to save a record
             leftovers.remove_openmp_files(store.load(request.folder))
+
+
+def describe(request: RunRequest) -> Job:
+    """For a job that the caller has started and follows itself."""
+    return _job(request, {}, request.limits, attached=True)
 
 
 def run_attached(request: RunRequest, background: "Background") -> "FinishedJob":

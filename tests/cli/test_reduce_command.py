@@ -123,4 +123,4 @@ def test_out_may_not_be_a_module_of_the_project(project):
     write(project / "lib/fails.py", "raise KeyError")
     done = reduce(sys.executable, "-m", "lib.fails", out="lib/fails.py")
     assert (done.exit_code, (project / "lib/fails.py").read_text()) == (2, "raise KeyError")
-    assert "that is a file that the command uses" in done.output
+    assert "torchcrash did not write it" in done.output

@@ -14,6 +14,7 @@ from pytest_torchcrash.catalog.expectations import Settings
 from pytest_torchcrash.diagnosis import Diagnosis
 from pytest_torchcrash.environments.interpreter import Interpreter
 from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.record.model import ScriptText
 from pytest_torchcrash.reduce import header, original, result, screening
 from pytest_torchcrash.reduce.draft import Draft, count_lines
 from pytest_torchcrash.reduce.project.command import ProjectCommand
@@ -149,8 +150,10 @@ class _Replay:
             return None
         for name, path in beside.items():
             _put_beside(self._out.with_name(name), path)
-        result.write(self._out, text)
-        folder = result.keep(runs[0], self._out, beside, self._interpreter.python)
+        # What ran differs from the file only in its checksum.
+        script = ScriptText(self._out.name, result.write(self._out, text))
+        record = replace(runs[0].diagnosis.record, script=script)
+        folder = result.keep(record, self._out, beside, self._interpreter.python)
         return ReducedScript(
             count_lines(text), None, self._runner.count, rate, tuple(needs), folder, call.function
         )

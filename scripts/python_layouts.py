@@ -42,6 +42,7 @@ PROGRAM = r"""
 #endif
 #define VALUE(name, value) printf(#name " = %zu\n", (size_t)(value))
 #define FIELD(name, type, member) VALUE(name, offsetof(type, member))
+#define PUBLISHED(name, member) FIELD(published_##name, _Py_DebugOffsets, member)
 
 int main(void) {
     printf("[\"3.%d" SUFFIX "\"]\n", MINOR);
@@ -59,6 +60,37 @@ int main(void) {
 #endif
     FIELD(interpreter_sys, PyInterpreterState, sysdict);
     FIELD(gc_collecting, struct _gc_runtime_state, collecting);
+#if MINOR >= 12
+    FIELD(gil_holder, PyInterpreterState, _gil.last_holder);
+    FIELD(gil_locked, PyInterpreterState, _gil.locked);
+#else
+    FIELD(gil_holder, _PyRuntimeState, ceval.gil.last_holder);
+    FIELD(gil_locked, _PyRuntimeState, ceval.gil.locked);
+#endif
+#if MINOR >= 13
+    PUBLISHED(runtime_interpreters, runtime_state.interpreters_head);
+    PUBLISHED(interpreter_next, interpreter_state.next);
+    PUBLISHED(interpreter_threads, interpreter_state.threads_head);
+    PUBLISHED(interpreter_modules, interpreter_state.imports_modules);
+    PUBLISHED(gc, interpreter_state.gc);
+    PUBLISHED(gc_collecting, gc.collecting);
+    PUBLISHED(gil_holder, interpreter_state.gil_runtime_state_holder);
+    PUBLISHED(gil_locked, interpreter_state.gil_runtime_state_locked);
+    PUBLISHED(thread_next, thread_state.next);
+    PUBLISHED(thread_pthread, thread_state.thread_id);
+    PUBLISHED(thread_frame, thread_state.current_frame);
+    PUBLISHED(frame_previous, interpreter_frame.previous);
+    PUBLISHED(frame_code, interpreter_frame.executable);
+    PUBLISHED(frame_instruction, interpreter_frame.instr_ptr);
+    PUBLISHED(frame_locals, interpreter_frame.localsplus);
+    PUBLISHED(frame_owner, interpreter_frame.owner);
+    PUBLISHED(code_file, code_object.filename);
+    PUBLISHED(code_name, code_object.name);
+    PUBLISHED(code_lines, code_object.linetable);
+    PUBLISHED(code_first_line, code_object.firstlineno);
+    PUBLISHED(code_variables, code_object.localsplusnames);
+    PUBLISHED(code_instructions, code_object.co_code_adaptive);
+#endif
 
     FIELD(thread_next, PyThreadState, next);
     FIELD(thread_pthread, PyThreadState, thread_id);

@@ -19,6 +19,6 @@ def returncode(record: Record) -> int:
     root = record.processes[0]
     if record.stop:
         return _HANG
-    if root.death is None:
+    if root.death is None or root.exit_code is not None:
         return root.exit_code or 0
     return -next(each for each in range(1, signal.NSIG) if signal_name(each) == root.death.name)

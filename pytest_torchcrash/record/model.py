@@ -72,6 +72,7 @@ class Thread(_Data, frozen=True):
     python: Stack[PythonFrame] = Stack()
     number: int | None = None
     corrupt: bool = False
+    gil: Literal["holds", "waits"] | None = None
     handling: Traceback | None = None
     daemon: bool | None = None
     joins: int | None = None
@@ -195,6 +196,12 @@ class Process(_Data, frozen=True):
     those that it inherited open for reading, and whose position then moved. A rank had the files in
     `writing` open for writing when its stacks were taken.
 
+    `older_threads` are the ids of its parent's threads that the fork left behind. Their stacks in
+    the parent say which libraries, event loops and pools it lacks. If a signal had `stopped` it,
+    that has the `tid` of a thread which was using the terminal. Its environment told torch to use
+    torchrun's store, which listens on `agent_port`. With both a `death` and an `exit_code`, its own
+    handler caught the fault and exited.
+
     A log tells more: the exception that the process `raised`, the `message` that came with its
     death, whether its launcher `dismissed` it, and whether the job `outlived` its failure.
     `attempt` counts from 1 where the log shows restarts.
@@ -230,6 +237,9 @@ class Process(_Data, frozen=True):
     writes: tuple[int, ...] = ()
     collectives: Collectives | None = None
     lost_threads: tuple[PythonFrame, ...] = ()
+    older_threads: tuple[int, ...] = ()
+    stopped: Signal | None = None
+    agent_port: int | None = None
     shared_files: tuple[str, ...] = ()
     writing: tuple[str, ...] = ()
     libraries: tuple[Library, ...] = ()

@@ -65,7 +65,8 @@ def take(trees: list[FoundTree], seconds: float) -> list[FoundRecord]:
         gpus, problem = asked.result()
     if problem:
         watchers[0].found.tree.note(problem)
-    taken = (_record(each, seconds) for each in watchers)
+    job = [node.pid for found in trees for node in found.tree.live]
+    taken = (_record(each, seconds, job) for each in watchers)
     return [each._replace(record=replace(each.record, gpus=gpus)) for each in taken]
 
 
@@ -92,7 +93,7 @@ def _checked(process: Stat | None, pid: int) -> Stat:
     return process
 
 
-def _record(watcher: Watcher, seconds: float) -> FoundRecord:
+def _record(watcher: Watcher, seconds: float, job: list[int]) -> FoundRecord:
     found, tree, pid = watcher.found, watcher.found.tree, watcher.found.root.pid
     stop = None
     if watcher.progressed:
@@ -107,8 +108,8 @@ def _record(watcher: Watcher, seconds: float) -> FoundRecord:
     is_contained = procfs.namespace(pid, "mnt") not in (None, procfs.namespace(os.getpid(), "mnt"))
     if is_contained:
         tree.note("It runs in a container. A snapshot from inside can read more of it.")
+    output = past_output.read(pid, job, tree.note)
     pending = recording.pending(_initial(found), tree, stop, unfinished=stop is None)
-    output = past_output.read(pid)
     record = replace(
         pending.with_sources(),
         output=output,

@@ -140,6 +140,16 @@ def state(tid: int) -> str:
     return next(iter(_stat(tid)), "")
 
 
+def stop_signal(tid: int) -> int:
+    """That of a thread's ptrace-stop, until its tracer has waited for it."""
+    return sum(map(int, _stat(tid)[49:50])) & 0x7F
+
+
+def birth(tid: int) -> tuple[int, int]:
+    """By which threads and processes sort as they were started."""
+    return sum(map(int, _stat(tid)[19:20])), tid
+
+
 def last_core(tid: int) -> int | None:
     fields = _stat(tid)
     is_kept = len(fields) > 36 and "Cpus_allowed_list" in status(tid)  # gVisor always says 0

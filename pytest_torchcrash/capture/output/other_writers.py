@@ -21,25 +21,26 @@ def are_possible(stream: int) -> bool:
     if fcntl.fcntl(stream, fcntl.F_GETFL) & os.O_APPEND:
         return True
     file, parents = os.fstat(stream), procfs.parents()
-    above = _ancestors(parents)
-    if exist(file, parents.keys() - {os.getpid(), *above}):
+    if exist(file, [os.getpid()], parents):
         return True
     if not os.path.sameopenfile(stream, STDERR):
         return False
-    busy = (pid for pid in above if not _only_waits(pid, parents))
+    busy = (pid for pid in _ancestors(os.getpid(), parents) if not _only_waits(pid, parents))
     return any(_has_open(pid, procfs.descriptors(pid), file) for pid in busy)
 
 
-def exist(file: os.stat_result, pids: Collection[int]) -> bool:
-    """Whether one of these processes has the file as its standard output or error."""
-    return any(_has_open(pid, (1, STDERR), file) for pid in pids)
+def exist(file: os.stat_result, job: Collection[int], parents: dict[int, int]) -> bool:
+    """Whether it is the output of a process that is neither in `job` nor above one that is."""
+    others = parents.keys() - set(job)
+    for pid in job:
+        others -= set(_ancestors(pid, parents))
+    return any(_has_open(pid, (1, STDERR), file) for pid in others)
 
 
-def _ancestors(parents: dict[int, int]) -> list[int]:
-    found, pid = [], os.getppid()
-    while pid in parents and pid not in found:
+def _ancestors(pid: int, parents: dict[int, int]) -> list[int]:
+    found = []
+    while (pid := parents.get(pid, 0)) and pid not in found:
         found.append(pid)
-        pid = parents[pid]
     return found
 
 

@@ -40,7 +40,7 @@ class ProgressCounter:
             return
         try:
             self._waiting.put_nowait(data[:end])
-        except queue.Full:
+        except queue.Full:  # the search is far behind
             self._state.note_unsearched()
 
     def _send(self) -> None:
@@ -61,7 +61,7 @@ def _search(pattern: re.Pattern[str], reader: int, state: RelayState) -> None:
                 texts = (line.decode(errors="replace") for line in lines.splitlines())
                 state.count_matches(sum(1 for text in texts if text and pattern.search(text)))
                 signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-            except TimeoutError:
+            except TimeoutError:  # the record gets a note
                 state.note_unsearched()
 
 

@@ -58,9 +58,31 @@ class Deaths:
         status = ptrace.exit_status(tid)
         if os.WIFSIGNALED(status & 0xFFFF) and not node.death:
             self._on_killed(node, tid, os.WTERMSIG(status & 0xFFFF))
-        elif status and not (node.death or node.is_exiting):
+        elif node.death or node.is_exiting:
+            return
+        elif fault := self._fault_in_handler(node, tid, status):
+            node.exit_code = os.WEXITSTATUS(status & 0xFFFF)
+            node.note(
+                f"Its own handler caught the {fault.signal.name}, and exited {node.exit_code}."
+            )
+            self._on_death(node, tid, fault, fault)
+        elif status:
             node.is_exiting = True
             self._on_failing_exit(node, tid)
+
+    def _fault_in_handler(self, node: Node, tid: int, status: int) -> Delivery | None:
+        """The fault whose handler has not returned, as the process exits."""
+        faults = [each for each in node.caught.values() if each.signal.name in FAULTS]
+        if not status:
+            faults = [each for each in faults if each.signal.tid == tid]
+        if not faults:
+            return None
+        from pytest_torchcrash.capture.tracing import snapshot, system_calls
+
+        if not (status or system_calls.is_exit(tid)):
+            return None  # only the thread ends
+        self._stops.stop_all(node, already=tid)
+        return next((each for each in faults if snapshot.is_in_handler(node, each)), None)
 
     def _on_killed(self, node: Node, tid: int, number: int) -> None:
         """By a signal that we did not see, or did not know to be fatal."""

@@ -72,8 +72,10 @@ def add_python_stacks(node: Node, image: ProcessImage) -> None:
     for thread in node.threads:
         stack, handling, daemon, joins = found.get(thread.tid or 0, _NO_PYTHON)
         thread = replace(thread, python=stack, handling=handling, daemon=daemon, joins=joins)
-        threads.append(python.with_details(thread))
+        threads.append(python.with_gil(python.with_details(thread)))
     node.threads, node.collecting = tuple(threads), python.is_collecting()
+    for doubt in python.doubts() if found and not node.is_exiting else ():
+        node.note(doubt)
     roles.from_own_stack(node, python)
     roles.from_torch(node, python)
     names.from_own_stack(node, python)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from pytest_torchcrash.capture.linux import open_files
+from pytest_torchcrash.capture.linux import open_files, procfs
 from pytest_torchcrash.capture.tracing import python_stacks
 from pytest_torchcrash.capture.tracing.tree import Node
 from pytest_torchcrash.encoding import encodable
@@ -20,6 +20,18 @@ def on_fork(parent: Node, tid: int, child: Node) -> None:
     child.inherited = [each for each in open_files.of(tid) if not each.is_written]
     if len(parent.tids) > 1:
         child.lost_threads = python_stacks.read(parent.pid, lambda p: _others(p, tid)) or ()
+
+
+def look_back(node: Node, reader: int) -> None:
+    """What it has from its start, for a process whose stacks are taken."""
+    variables = procfs.variables(reader)
+    port = variables.get("MASTER_PORT", "")
+    if variables.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and port.isdecimal():
+        node.agent_port = int(port[:9])
+    if node.forked and node.parent:
+        born = procfs.birth(node.pid)
+        others = procfs.threads(node.parent.pid)
+        node.older_threads = tuple(tid for tid in others if procfs.birth(tid) < born)
 
 
 def check_files(node: Node, tid: int) -> None:

@@ -2,11 +2,20 @@
 
 from msgspec.structs import replace
 
+from pytest_torchcrash import debug
 from pytest_torchcrash.capture.activity import Activity
 from pytest_torchcrash.capture.linux import open_files, procfs, resources, sockets
 from pytest_torchcrash.capture.stacks import live
 from pytest_torchcrash.capture.stacks.image import ProcessImage
-from pytest_torchcrash.capture.tracing import from_image, inheritance, names, roles, system_calls
+from pytest_torchcrash.capture.stacks.native.unwinder import Unwinder
+from pytest_torchcrash.capture.tracing import (
+    from_image,
+    inheritance,
+    job_control,
+    names,
+    roles,
+    system_calls,
+)
 from pytest_torchcrash.capture.tracing.tree import Delivery, Node
 from pytest_torchcrash.encoding import encodable
 from pytest_torchcrash.errors import reason
@@ -37,6 +46,7 @@ def take(
     node.was_listening = node.role == "child" and sockets.is_listening(reader)
     roles.uses_torch(node)
     names.from_kernel(node, reader)
+    inheritance.look_back(node, reader)
     try:
         with live.image(node.pid, registers, pause) as image:
             from_image.add_native_stacks(node, image, fatal, earlier)
@@ -50,11 +60,25 @@ def take(
         node.note(f"No stacks: its memory could not be read ({reason(error)}).")
 
 
+def is_in_handler(node: Node, fault: Delivery) -> bool:
+    """Whether the thread's stack still leads through a handler to the faulting instruction."""
+    tid = fault.signal.tid or 0
+    registers = live.registers(tid) if tid in node.tids else None
+    if not (registers and fault.registers):
+        return False
+    with debug.ignoring(OSError), live.image(node.pid, {tid: registers}) as image:
+        if image.processor:
+            walk = Unwinder(image, image.processor).unwind(registers)
+            return fault.registers.program_counter in walk.addresses
+    return False
+
+
 def _add_waits(node: Node, image: ProcessImage, activity: Activity, reader: int) -> None:
     node.pipes, node.unreaped = procfs.pipes(reader), procfs.unreaped(node.pid)
     if node.role != "worker" and not node.is_rank:
         node.sockets = tuple(sockets.held(reader)[-_MAX_SOCKETS:])
     inheritance.check_files(node, reader)
+    node.stopped = job_control.stopping_signal([tid for tid, each in image.threads.items() if each])
     if node.is_rank:
         written = (encodable(each.path) for each in open_files.of(reader) if each.is_written)
         node.writing = tuple(dict.fromkeys(written))[-_MAX_WRITTEN:]

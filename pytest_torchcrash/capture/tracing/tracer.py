@@ -10,7 +10,7 @@ from pytest_torchcrash import debug
 from pytest_torchcrash.capture.guard import Guard
 from pytest_torchcrash.capture.linux import procfs, ptrace, signals
 from pytest_torchcrash.capture.linux.ptrace import Event, Siginfo
-from pytest_torchcrash.capture.tracing import inheritance, python_stacks, roles
+from pytest_torchcrash.capture.tracing import inheritance, privileges, python_stacks, roles
 from pytest_torchcrash.capture.tracing.budget import Budget
 from pytest_torchcrash.capture.tracing.deaths import Deaths
 from pytest_torchcrash.capture.tracing.signal_storms import SignalStorms
@@ -139,6 +139,8 @@ class Tracer:
             case Event.EXEC:
                 node.caught, node.undecided, node.harmless = {}, {}, set()
                 roles.on_exec(node)
+                if lost := privileges.lost(node.pid, node.command):
+                    self._tree.note(lost)
                 if launchers.is_remote(node.command):
                     self._tree.note(launchers.remote_advice(node.command))
                 if node.interpreter:

@@ -84,6 +84,9 @@ class Node:
     was_listening: bool = False
     collectives: Collectives | None = None
     lost_threads: tuple[PythonFrame, ...] = ()
+    older_threads: tuple[int, ...] = ()
+    stopped: Signal | None = None
+    agent_port: int | None = None
     inherited: list[OpenFile] = field(default_factory=list)
     shared_files: tuple[str, ...] = ()
     writing: tuple[str, ...] = ()
@@ -160,6 +163,9 @@ class Node:
             was_listening=self.was_listening,
             collectives=self.collectives,
             lost_threads=self.lost_threads if self.threads and self.forked else (),
+            older_threads=self.older_threads if self.threads and self.forked else (),
+            stopped=self.stopped if self.threads else None,
+            agent_port=self.agent_port,
             shared_files=self.shared_files,
             writing=self.writing,
             libraries=self.libraries if self.threads else (),

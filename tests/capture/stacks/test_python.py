@@ -233,7 +233,15 @@ def test_the_table_of_offsets_is_what_the_headers_give(python):
     heading, *tables = done.stdout.strip().split("\n\n")
     shipped = Path(layout.__file__).with_name("layouts.toml").read_text().strip().split("\n\n")
     assert (heading, bool(tables)) == (shipped[0], True), done.stderr
-    assert set(tables) <= set(shipped)
+    assert set(map(fixed_offsets, tables)) <= set(map(fixed_offsets, shipped))
+
+
+def fixed_offsets(table):
+    """Those that are not taken from the running interpreter, where they move between releases."""
+    lines = table.split("\n")
+    moving = {each.split()[0].removeprefix("published_") for each in lines if "published_" in each}
+    moving |= {"interpreter_sys"} if moving else set()
+    return tuple(each for each in lines if each.split()[0] not in moving)
 
 
 @given(st.integers(0, 40), st.integers(1, 40))

@@ -43,6 +43,7 @@ class CallSite(NamedTuple):
 class Processor(NamedTuple):
     stack_pointer: int  # its DWARF number
     program_counter: int  # its DWARF number, after all other registers that a frame restores
+    first_argument: int  # the DWARF number of a system call's
     irelative: int  # the type of relocation that stores an ifunc's choice
     registers: Callable[[bytes], Registers | None]  # from a user_regs_struct, as in NT_PRSTATUS
     step_from_entry: Step  # out of a function that has pushed nothing

@@ -72,6 +72,7 @@ def step_by_frame_pointer(values: Sequence[int], word: Callable[[int], int]) -> 
 PROCESSOR = Processor(
     stack_pointer=STACK_POINTER,
     program_counter=PROGRAM_COUNTER,
+    first_argument=5,  # rdi
     irelative=IRELATIVE,
     registers=registers,
     step_from_entry=step_from_entry,

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.capture.stacks.image import ProcessImage
-from pytest_torchcrash.capture.stacks.python import dicts, exceptions, locating, values
+from pytest_torchcrash.capture.stacks.python import dicts, exceptions, gil, locating, values
 from pytest_torchcrash.capture.stacks.python.frames import FrameReader, printable
 from pytest_torchcrash.capture.stacks.python.objects import Objects
 from pytest_torchcrash.knowledge.frames import PythonKind, telling_variables
@@ -47,6 +47,7 @@ class PythonProcess:
             raise Unreadable("the interpreter has shut down, or has not started")
         self._interpreters = self._objects.follow(first, runtime.layout.interpreter_next).addresses
         self._states = self._thread_states()
+        self._found = runtime
 
     @classmethod
     def find(cls, image: ProcessImage) -> "PythonProcess | None":
@@ -143,6 +144,20 @@ class PythonProcess:
             value = self._objects.simple_value(address) if address else None
             return printable(value) if isinstance(value, str) else value
         return None
+
+    def with_gil(self, thread: Thread) -> Thread:
+        """Say whether it holds the GIL or waits for it. It must have its native stack."""
+        state = self._states.get(thread.tid or 0)
+        with debug.ignoring(OSError):
+            for interpreter in self._interpreters:
+                lock = gil.of(self._image, self._found, interpreter)
+                if relation := gil.relation(lock, thread, state, self._image):
+                    return replace(thread, gil=relation)
+        return thread
+
+    def doubts(self) -> list[str]:
+        """A note for each fact that is lost because this build is not laid out as we expect."""
+        return locating.doubts(self._objects, self._interpreters[-1], self._states.values())
 
     def is_collecting(self) -> bool | None:
         """Whether the garbage collector is at work."""

@@ -7,6 +7,11 @@ import msgspec
 
 from pytest_torchcrash import knowledge
 
+PUBLISHED_SIZE = 1024  # bytes of _Py_DebugOffsets that have all the fields we read
+
+_PUBLISHED = "published_"  # before a field's name: where _Py_DebugOffsets has its offset
+_COOKIE = b"xdebugpy"
+
 
 class Layout(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Offsets in bytes. scripts/python_layouts.py names each field as the headers do.
@@ -22,6 +27,8 @@ class Layout(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     gc: int
     interpreter_sys: int
     gc_collecting: int
+    gil_holder: int
+    gil_locked: int
     thread_next: int
     thread_pthread: int
     thread_exc_info: int
@@ -75,6 +82,7 @@ class Layout(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     str_ascii_data: int
     str_compact_data: int
     str_kind_bit: int
+    interpreter_modules: int | None = None
     keys_kind: int = 0
     values_items: int = 0
     cframe_frame: int | None = None
@@ -92,10 +100,22 @@ class Layout(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 @functools.cache
-def of(minor: int, free_threaded: bool) -> Layout:
-    """Raises ValueError for a version that we do not know."""
+def _known() -> dict[str, dict[str, int]]:
+    return knowledge.load(Path(__file__).with_name("layouts.toml"), dict[str, dict[str, int]])
+
+
+@functools.lru_cache(maxsize=16)
+def of(minor: int, free_threaded: bool, published: bytes = b"") -> Layout:
+    """Offsets move between the releases of a version, so those that it has `published` count.
+
+    Raises ValueError for a version that we do not know.
+    """
     name = f"3.{minor}t" if free_threaded else f"3.{minor}"
-    known = knowledge.load(Path(__file__).with_name("layouts.toml"), dict[str, dict[str, int]])
+    known = _known()
     if name not in known:
         raise ValueError(f"this release cannot read those of Python {name}")
-    return Layout(minor=minor, free_threaded=free_threaded, **known[name])
+    offsets = {key: at for key, at in known[name].items() if not key.startswith(_PUBLISHED)}
+    for key, at in known[name].items():
+        if key.startswith(_PUBLISHED) and published.startswith(_COOKIE):
+            offsets[key.removeprefix(_PUBLISHED)] = int.from_bytes(published[at : at + 8], "little")
+    return Layout(minor=minor, free_threaded=free_threaded, **offsets)

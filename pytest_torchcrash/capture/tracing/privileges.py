@@ -1,0 +1,55 @@
+"""What the kernel withholds from a program that is started under an unprivileged tracer."""
+
+import os
+import shutil
+import stat
+
+from pytest_torchcrash import debug
+from pytest_torchcrash.capture.linux import procfs
+from pytest_torchcrash.encoding import encodable
+
+
+def lost(pid: int, command: tuple[str, ...]) -> str | None:
+    """A note for the record, if the program that it has just started runs without its rights."""
+    with debug.ignoring(OSError):
+        path = _program(pid, command)
+        if kind := _withheld(pid, path):
+            name = encodable(os.path.basename(os.path.realpath(path)))
+            return (
+                f"`{name}` {kind}, and ran without those privileges because it was traced."
+                " With --no-ptrace it keeps them."
+            )
+    return None
+
+
+def _program(pid: int, command: tuple[str, ...]) -> str:
+    """/proc hides the program of a process if we may run it but not read it, as with some sudo."""
+    path = f"/proc/{pid}/exe"
+    if os.path.exists(path) or not command:
+        return path
+    return shutil.which(command[0]) or path
+
+
+def _withheld(pid: int, path: str) -> str | None:
+    file = os.stat(path)
+    is_setuid = bool(file.st_mode & stat.S_ISUID)
+    is_setgid = bool(file.st_mode & stat.S_ISGID and file.st_mode & stat.S_IXGRP)
+    if not (is_setuid or is_setgid or _has_capabilities(path)):
+        return None
+    status = procfs.status(pid)
+    if not status.get("Uid") or status.get("NoNewPrivs") == "1":
+        return None
+    if os.statvfs(path).f_flag & os.ST_NOSUID:
+        return None  # it has none without us either
+    if is_setuid:
+        return "is setuid" if int(status["Uid"].split()[1]) != file.st_uid else None
+    if is_setgid:
+        return "is setgid" if int(status["Gid"].split()[1]) != file.st_gid else None
+    return None if int(status.get("CapPrm", "1"), 16) else "has file capabilities"
+
+
+def _has_capabilities(path: str) -> bool:
+    try:
+        return bool(os.getxattr(path, "security.capability"))
+    except OSError:  # which is the answer
+        return False

@@ -30,6 +30,7 @@ class HangDetector:
         self._usage: dict[int, Usage] = {}
         self._written = 0
         self._sampled = 0.0
+        self._own_cpu = time.thread_time()
         self._charged = 0.0  # the fair clock
         self._quiet = 0.0  # on that clock, since the last progress
         self._work = 0.0  # seconds of CPU since then
@@ -73,7 +74,9 @@ class HangDetector:
         waited = max((usage[tid].waiting - before[tid].waiting for tid in usage), default=0)
         if "R" in states and not ran:
             waited = elapsed  # the kernel books a wait only when it is over
-        charge = min(elapsed, max(elapsed - waited, ran))
+        # A contained job waits for us at each call that names a file.
+        held, self._own_cpu = time.thread_time() - self._own_cpu, time.thread_time()
+        charge = min(elapsed, max(elapsed - waited - held, ran))
         self._charged += charge
         # Work that ends just after a sample shows in the next one. The thread has not woken up.
         if self._quiet:

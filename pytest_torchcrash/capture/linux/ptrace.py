@@ -20,6 +20,7 @@ _CALL_EXIT_STATUS = (signal.SIGTRAP | 0x80) << 8 | 0x7F
 NT_PRSTATUS, NT_ARM_SYSTEM_CALL = 1, 0x404
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
 _SIGINFO_SIZE = 128
+_RegisterBuffer, _Iovec = ctypes.c_char * 1024, ctypes.c_size_t * 2
 
 SI_KERNEL = 0x80
 _GENERAL_CODES = {
@@ -200,8 +201,8 @@ def register_set(tid: int) -> bytes | None:
     """The general registers, in the processor's own layout."""
     if tid in handed_over:
         return handed_over[tid]
-    buffer = ctypes.create_string_buffer(1024)
-    iovec = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(buffer))
+    buffer = _RegisterBuffer()
+    iovec = _Iovec(ctypes.addressof(buffer), len(buffer))
     if not _call(_Request.GETREGSET, tid, NT_PRSTATUS, ctypes.addressof(iovec)):
         return None
     return buffer.raw[: iovec[1]]
@@ -209,7 +210,7 @@ def register_set(tid: int) -> bytes | None:
 
 def set_registers(tid: int, raw: bytes, kind: int = NT_PRSTATUS) -> None:
     buffer = ctypes.create_string_buffer(raw, len(raw))
-    iovec = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(raw))
+    iovec = _Iovec(ctypes.addressof(buffer), len(raw))
     _call(_Request.SETREGSET, tid, kind, ctypes.addressof(iovec))
 
 

@@ -63,7 +63,6 @@ class FileChanges:
         _check_access(real, os.W_OK)
         if not stat.S_ISREG(status.st_mode) or _is_the_kernels(real):
             raise Refused(errno.EACCES, f"a write to {real}")
-        self._before_copy(real)
         return self.copy(entry, keep_content)
 
     def for_attributes(self, entry: ViewEntry) -> str | None:
@@ -80,6 +79,7 @@ class FileChanges:
     def copy(self, entry: ViewEntry, keep_content: bool = True) -> str:
         """Put a copy of the file in its place."""
         assert entry.real
+        self._before_copy(entry.real)
         path = self._view.new_path(entry)
         try:
             file_copy.make(entry.real, path, keep_content)

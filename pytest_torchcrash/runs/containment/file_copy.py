@@ -9,7 +9,7 @@ from pytest_torchcrash import debug
 
 _FICLONE = 0x40049409
 _BLOCK_BYTES = 512
-_SHARE_OF_FREE = 0.9
+_SHARE_OF_FREE = 0.5
 
 
 def make(source: str, path: str, keep_content: bool) -> None:

@@ -7,6 +7,7 @@ import stat
 import struct
 from collections.abc import Callable
 
+from pytest_torchcrash import debug
 from pytest_torchcrash.capture.job import ContainedFiles
 from pytest_torchcrash.capture.linux import procfs, ptrace
 from pytest_torchcrash.errors import TorchcrashError, reason
@@ -14,7 +15,7 @@ from pytest_torchcrash.injected import confinement
 from pytest_torchcrash.runs.containment import findings, landlock, network, system_calls
 from pytest_torchcrash.runs.containment.changes import FileChanges, Refused
 from pytest_torchcrash.runs.containment.listings import Listings
-from pytest_torchcrash.runs.containment.stopped_call import StoppedCall
+from pytest_torchcrash.runs.containment.stopped_call import Memories, StoppedCall
 from pytest_torchcrash.runs.containment.system_calls import (
     AT_EMPTY_PATH,
     AT_REMOVEDIR,
@@ -27,7 +28,14 @@ from pytest_torchcrash.runs.containment.view import FileView, ViewEntry, failure
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _MTIME_OFFSET, _TIMESPEC = 88, struct.Struct("qq")  # in struct stat, on both processors
 _MAX_REFUSALS = 20
-_READING = (Action.LOOK, Action.STAT, Action.READ_LINK, Action.LIST, Action.GET_FOLDER)
+_READING = (
+    Action.LOOK,
+    Action.EXECUTE,
+    Action.STAT,
+    Action.READ_LINK,
+    Action.LIST,
+    Action.GET_FOLDER,
+)
 
 
 class CallGuard:
@@ -43,6 +51,7 @@ class CallGuard:
         self._listings = Listings(self._view)
         self._findings = findings.GuardFindings()
         self._unfinished: dict[int, StoppedCall] = {}
+        self._memories = Memories()
         self._opened: set[str] = set()
         self._tids: set[int] = set()
         self._handlers: dict[Action, Callable[[StoppedCall], int | None]] = {
@@ -70,7 +79,7 @@ class CallGuard:
         if (registers := ptrace.register_set(tid)) is None:
             return
         self._tids.add(tid)
-        call = StoppedCall(tid, registers)
+        call = StoppedCall(tid, registers, self._memories)
         try:
             result = self._handlers[call.kind.action](call) if call.kind else -errno.ENOSYS
         except OSError as error:
@@ -96,10 +105,14 @@ class CallGuard:
             if call.kind.action in _READING:
                 return None
             error = Refused(errno.EACCES, "the files of a process that forbids tracing")
-        refused = self._findings.refused
-        if isinstance(error, Refused) and error.strerror not in refused:
-            refused[:] = [*refused, str(error.strerror)][-_MAX_REFUSALS:]
+        if isinstance(error, Refused):
+            self._note(str(error.strerror))
         return -(error.errno or errno.EIO)
+
+    def _note(self, refusal: str) -> None:
+        refused = self._findings.refused
+        if refusal not in refused:
+            refused[:] = [*refused, refusal][-_MAX_REFUSALS:]
 
     def _find(self, call: StoppedCall, path: str, follow: bool, fd: str = "fd") -> ViewEntry:
         """An empty `path` stands for the descriptor's own file."""
@@ -136,6 +149,21 @@ class CallGuard:
 
     def _look(self, call: StoppedCall) -> None:
         self._looked_up(call, follow=not call.flags & AT_SYMLINK_NOFOLLOW)
+
+    def _execute(self, call: StoppedCall) -> None:
+        entry = self._looked_up(call, follow=not call.flags & AT_SYMLINK_NOFOLLOW)
+        if entry and entry.real and entry.is_diverted and entry.status():
+            self._check_can_run(entry.real)
+            interpreter = _interpreter_of(entry.real)
+            if interpreter.startswith("/") and not os.path.exists(interpreter):
+                raise Refused(errno.ENOENT, f"a script whose interpreter is {interpreter}")
+            _divert(call, self._view.mirrored(entry.real))
+        self._memories.forget()
+
+    def _check_can_run(self, real: str) -> None:
+        if self._view.is_stored(real) and os.statvfs(real).f_flag & os.ST_NOEXEC:
+            name = self._view.name_of(real)
+            self._note(f"the code in {name}, since TMPDIR is mounted with noexec")
 
     def _stat(self, call: StoppedCall) -> None:
         """Python notices a new module by the time of its folder."""
@@ -191,8 +219,10 @@ class CallGuard:
         elif self._is_copied_early(entry):
             _divert(call, self._changes.copy(entry), path)
         else:
-            self._opened.add(entry.real or "")
             self._lead(call, path, entry)
+            self._opened.add(real := entry.real or "")
+            if entry.is_diverted and real.endswith(".so"):
+                self._check_can_run(real)
 
     def _create(self, call: StoppedCall) -> None:
         _divert(call, self._changes.create(self._find_name(call)))
@@ -288,6 +318,15 @@ class CallGuard:
             self._findings.in_use = self._findings.in_use or real
             os.kill(os.getpid(), signal.SIGTERM)  # on which the supervisor ends the job
             raise failure(errno.EINTR)
+
+
+def _interpreter_of(real: str) -> str:
+    """The kernel looks for it among the real files. Empty if this is no script."""
+    if os.path.isfile(real):
+        with debug.ignoring(OSError, IndexError), open(real, "rb") as file:
+            if file.read(2) == b"#!":
+                return os.fsdecode(file.readline(256).split()[0])
+    return ""
 
 
 def _has_open(tid: int, real: str) -> bool:

@@ -1,12 +1,10 @@
 """A system call at which a thread has stopped: reading its arguments, and changing its course."""
 
-import contextlib
-import ctypes
 import errno
 import os
 import platform
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pytest_torchcrash.capture.linux import ptrace
@@ -33,18 +31,38 @@ _PLACES = {
     for number, call in _CALLS.items()
 }
 _RED_ZONE = 128  # bytes below the stack pointer that a function may use
-_PATH_MAX = 4096
+_SHORT_PATH, _PATH_MAX = 256, 4096
 _NO_CALL = -1
+
+
+class Memories:
+    """Keeps /proc/TID/mem open while one thread makes call after call."""
+
+    def __init__(self) -> None:
+        self._tid, self._file = 0, -1
+
+    def of(self, tid: int) -> int:
+        if tid != self._tid:
+            self.forget()
+            self._file = os.open(f"/proc/{tid}/mem", os.O_RDWR)
+            self._tid = tid
+        return self._file
+
+    def forget(self) -> None:
+        """A thread gets new memory as it starts a program."""
+        if self._tid:
+            os.close(self._file)
+            self._tid = 0
 
 
 class StoppedCall:
     """`on_success` may correct the call's output, and returns its result."""
 
-    def __init__(self, tid: int, raw_registers: bytes) -> None:
-        self.tid = tid
+    def __init__(self, tid: int, raw_registers: bytes, memories: Memories) -> None:
+        self.tid, self._memories = tid, memories
         self._original = raw_registers
         self._registers = memoryview(bytearray(raw_registers)).cast("q")
-        number = ctypes.c_int(self._registers[_LAYOUT.number]).value
+        number = _as_int(self._registers[_LAYOUT.number])
         # A filter of the job's own may stop other calls.
         self.kind, self._places = _CALLS.get(number), _PLACES.get(number, {})
         self._free = self._registers[_LAYOUT.stack] - _RED_ZONE
@@ -59,7 +77,8 @@ class StoppedCall:
 
     def integer(self, name: str, default: int = 0) -> int:
         """An argument of C's type int."""
-        return ctypes.c_int(self.pointer(name)).value if self.has(name) else default
+        place = self._places.get(name)
+        return default if place is None else _as_int(self._registers[place])
 
     @property
     def flags(self) -> int:
@@ -77,20 +96,28 @@ class StoppedCall:
         """Empty if the call is about a descriptor."""
         if not self.has(name) or not self.pointer(name):
             return ""
-        text, end, _ = self.read(self.pointer(name), _PATH_MAX).partition(b"\0")
-        if not end:
-            raise OSError(errno.ENAMETOOLONG, "the path has no end")
-        return os.fsdecode(text)
+        for size in (_SHORT_PATH, _PATH_MAX):
+            text, end, _ = self.read(self.pointer(name), size).partition(b"\0")
+            if end:
+                return os.fsdecode(text)
+        raise OSError(errno.ENAMETOOLONG, "the path has no end")
 
     def read(self, address: int, size: int) -> bytes:
         """It is shorter where the memory ends."""
-        with self._memory(os.O_RDONLY) as memory:
-            return os.pread(memory, size, address)
+        try:
+            if data := os.pread(self._memories.of(self.tid), size, address):
+                return data
+            self._memories.forget()  # another thread has started a program, and taken this id
+            return os.pread(self._memories.of(self.tid), size, address)
+        except (OSError, OverflowError) as error:
+            raise _as_fault(error) from None
 
     def write(self, address: int, data: bytes) -> None:
-        with self._memory(os.O_WRONLY) as memory:
-            if os.pwrite(memory, data, address) != len(data):
+        try:
+            if os.pwrite(self._memories.of(self.tid), data, address) != len(data):
                 raise OSError(errno.EFAULT, "the memory ends")
+        except (OSError, OverflowError) as error:
+            raise _as_fault(error) from None
 
     def replace(self, name: str, value: int) -> None:
         self._registers[self._places[name]] = value
@@ -137,12 +164,12 @@ class StoppedCall:
         registers[_LAYOUT.result] = result
         ptrace.set_registers(self.tid, registers.tobytes())
 
-    @contextlib.contextmanager
-    def _memory(self, flags: int) -> Iterator[int]:
-        memory = os.open(f"/proc/{self.tid}/mem", flags)
-        try:
-            yield memory
-        except (OSError, OverflowError) as error:
-            raise OSError(errno.EFAULT, "bad address") from error
-        finally:
-            os.close(memory)
+
+def _as_int(register: int) -> int:
+    return (register + 0x80000000 & 0xFFFFFFFF) - 0x80000000
+
+
+def _as_fault(error: Exception) -> OSError:
+    if isinstance(error, PermissionError):
+        return error
+    return OSError(errno.EFAULT, "bad address")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 class Action(enum.Enum):
     LOOK = enum.auto()  # uses a path, and changes nothing
+    EXECUTE = enum.auto()
     STAT = enum.auto()
     READ_LINK = enum.auto()
     OPEN = enum.auto()
@@ -58,8 +59,8 @@ _CALLS = (
     GuardedCall("faccessat", 269, 48, Action.LOOK, "fd path"),
     GuardedCall("faccessat2", 439, 439, Action.LOOK, "fd path mode flags"),
     GuardedCall("chdir", 80, 49, Action.LOOK, "path"),
-    GuardedCall("execve", 59, 221, Action.LOOK, "path"),
-    GuardedCall("execveat", 322, 281, Action.LOOK, "fd path argv envp flags"),
+    GuardedCall("execve", 59, 221, Action.EXECUTE, "path"),
+    GuardedCall("execveat", 322, 281, Action.EXECUTE, "fd path argv envp flags"),
     GuardedCall("getxattr", 191, 8, Action.LOOK, "path"),
     GuardedCall("lgetxattr", 192, 9, Action.LOOK, "path", AT_SYMLINK_NOFOLLOW),
     GuardedCall("listxattr", 194, 11, Action.LOOK, "path"),

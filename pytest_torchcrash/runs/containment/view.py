@@ -14,7 +14,9 @@ from typing import NamedTuple
 from pytest_torchcrash import debug
 from pytest_torchcrash.capture.job import ContainedFiles
 
+_MIRROR = "view"
 _MAX_LINKS = 40
+_MAX_REMEMBERED = 100_000
 
 
 class ViewEntry(NamedTuple):
@@ -50,14 +52,29 @@ class FileView:
         self._own = tuple(f"{folder}/" for folder in (*self._stores, *files.kept))
         self._kept = tuple(f"{folder}/" for folder in files.kept)
         self._changes: dict[str, dict[str, str | None]] = {}  # by real folder, and by name
+        self._mirror = f"{files.store}/{_MIRROR}"
+        self._changes[files.store] = {_MIRROR: "/"}
         self._changed_at: dict[str, int] = {}
         self._places: dict[str, tuple[str, str]] = {}  # the folder and name that lead to a path
         self._uses: Counter[str] = Counter()
+        # Most calls ask what an earlier one has. These remember it, until a change.
+        self._found: dict[tuple[str, str, bool], ViewEntry] = {}
         self._walked: dict[tuple[str, str], tuple[str, bool]] = {}
+        # What lies in /proc depends on who asks, and we are not told of changes in a kept folder.
+        self._unsteady = ("/proc/", *self._kept)
+        self._unsteady_steps = 0
 
     def find(self, tid: int, start: str, path: str, follow: bool) -> ViewEntry:
         """Resolve a path from the real folder `start`, as the kernel would for the thread `tid`."""
-        return self._find(tid, start, path, follow, _MAX_LINKS)
+        if known := self._found.get((start, path, follow)):
+            return known
+        steps = self._unsteady_steps
+        entry = self._find(tid, start, path, follow, _MAX_LINKS)
+        if steps == self._unsteady_steps and not entry.is_diverted:
+            if len(self._found) >= _MAX_REMEMBERED:
+                self._found.clear()
+            self._found[start, path, follow] = entry
+        return entry
 
     def is_own(self, real: str) -> bool:
         """Whether the job may change it for real."""
@@ -84,6 +101,7 @@ class FileView:
         """Make the entry's name lead to `real`."""
         self._changes.setdefault(entry.folder, {})[entry.name] = real
         self._changed_at[entry.folder] = time.time_ns()
+        self._found.clear()
         if real:
             self._places[real] = (entry.folder, entry.name)
         if (status := entry.status()) and not stat.S_ISREG(status.st_mode):
@@ -96,8 +114,24 @@ class FileView:
             store = memory_store
         self._uses[entry.name] += 1
         shelf = f"{store}/{self._uses[entry.name]}"
-        os.makedirs(shelf, exist_ok=True)
+        if not os.path.isdir(shelf):
+            os.mkdir(shelf)
         return f"{shelf}/{entry.name}"
+
+    def mirrored(self, real: str) -> str:
+        """A path that the kernel can follow to the file, and whose folder is the job's own.
+
+        A script gets it as `$0`, and finds its neighbours by it.
+        """
+        path = self._mirror + self.name_of(real)
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.symlink(real, draft := f"{self._mirror}.new")
+            os.replace(draft, path)
+        except OSError as error:  # a folder once had this name
+            debug.ignored(error)
+            return real
+        return path
 
     def name_of(self, real: str) -> str:
         """The path by which the job knows a real one."""
@@ -142,6 +176,8 @@ class FileView:
             start = "/"
         folder, is_diverted = self._folder(tid, start, head, links)
         entry = self._entry(folder, name, is_diverted)
+        if f"{folder}/".startswith(self._unsteady):
+            self._unsteady_steps += 1
         if not follow or not (target := self._link_target(tid, entry)):
             return entry
         if not links:
@@ -154,7 +190,7 @@ class FileView:
             return start, False
         if known := self._walked.get((start, path)):
             return known
-        folder, is_diverted, is_lasting = start, False, True
+        folder, is_diverted, steps = start, False, self._unsteady_steps
         for name in filter(None, path.split("/")):
             entry = self._find(tid, folder, name, True, links)
             if entry.real is None:
@@ -162,10 +198,7 @@ class FileView:
             if not stat.S_ISDIR(os.stat(entry.real).st_mode):
                 raise failure(errno.ENOTDIR)
             folder, is_diverted = entry.real, is_diverted or entry.is_diverted
-            # What lies in /proc depends on who asks, and we are not told of changes in the rest.
-            if f"{folder}/".startswith(("/proc/", *self._kept)):
-                is_lasting = False
-        if is_lasting:
+        if steps == self._unsteady_steps:
             self._walked[start, path] = (folder, is_diverted)
         return folder, is_diverted
 

@@ -79,6 +79,11 @@ def test_a_shell_may_write_remove_and_run_files_and_each_run_starts_from_the_rea
         ]
 
 
+def test_a_script_that_the_job_writes_finds_its_neighbours(run):
+    script = """printf '#!/bin/sh\\ncat "$(dirname "$0")/last.ckpt"' > new; chmod +x new; ./new"""
+    assert run("sh", "-c", script).output == "trained"
+
+
 def test_no_other_way_to_a_file_changes_it(project, python):
     code = """
         import contextlib, fcntl, os, sqlite3, struct, sys

@@ -15,7 +15,15 @@ from typing import TextIO, TypeVar
 from pytest_torchcrash import debug
 from pytest_torchcrash.record import local_values
 from pytest_torchcrash.record.local_values import Locals
-from pytest_torchcrash.redaction import addresses, commands, credentials, identities, known_values
+from pytest_torchcrash.redaction import (
+    addresses,
+    commands,
+    credentials,
+    identities,
+    known_values,
+    personal_numbers,
+    random_strings,
+)
 from pytest_torchcrash.redaction.copying import Copier, FieldText
 from pytest_torchcrash.redaction.known_values import KnownValues
 from pytest_torchcrash.redaction.secret_values import is_secret
@@ -43,6 +51,7 @@ _PLACEHOLDERS = {
     Category.URL_CREDENTIALS: "<credentials>",
     Category.SECRET: "<secret>",
     Category.EMAIL: "<email>",
+    Category.NUMBER: "<number>",
     Category.HOME: "~",
     Category.USER: "<user>",
 }
@@ -110,7 +119,7 @@ def without_secrets(data: Data) -> Data:
     def keeps(span: Span, text: str) -> bool:
         if span.kind is Category.EMAIL:
             return text.endswith("/", 0, span.start)  # some sites name folders so
-        return span.kind not in _SECRETS
+        return span.kind not in (*_SECRETS, Category.NUMBER)
 
     redactor = _Redactor(_texts(data, Detail.NONE), keeps)
     copy: Data = Copier(redactor.rewritten.__getitem__, Detail.NONE).copy(data)
@@ -169,6 +178,9 @@ class _Redactor:
         names_it = text.field == "variables" or (is_named and "=" not in text.name)
         if names_it and is_secret(text.name, value):
             yield Span(0, len(value), Category.SECRET)
+        is_whole_value = text.field in ("command", "variables") and value.isalnum()
+        if is_whole_value and random_strings.is_key(value, text.name):
+            yield Span(0, len(value), Category.SECRET)
         option, equals, given = value.partition("=")
         if text.field == "command" and equals and is_secret(option, given):
             yield Span(len(option) + 1, len(value), Category.SECRET)  # spaces and all
@@ -180,6 +192,7 @@ class _Redactor:
             *credentials.find(whole, is_code),
             *addresses.find(whole, self._versions),
             *identities.find(whole, is_code),
+            *personal_numbers.find(whole),
         ):
             if start >= shift:
                 yield Span(start - shift, end - shift, kind)

@@ -1,9 +1,9 @@
-"""Tokens, keys and passwords: known by their shape, or by the name that they are given."""
+"""Tokens, keys and passwords: known by their shape, their name or their randomness."""
 
 import re
 from collections.abc import Iterator
 
-from pytest_torchcrash.redaction import assignments, commands
+from pytest_torchcrash.redaction import assignments, commands, literals, random_strings
 from pytest_torchcrash.redaction.spans import START, Category, Span, matching
 
 _ISSUED = (
@@ -56,6 +56,9 @@ def find(text: str, is_code: bool) -> Iterator[Span]:
     yield from matching(_SHAPES, text, Category.SECRET)
     yield from assignments.find(text, is_code)
     yield from commands.find(text)
+    yield from random_strings.find(text)
+    if is_code:
+        yield from literals.find(text)
 
 
 def _private_keys(text: str) -> Iterator[Span]:

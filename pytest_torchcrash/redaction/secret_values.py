@@ -112,6 +112,11 @@ def is_unlike_a_word(value: str) -> bool:
     return has_both or _has_noise(value, 8) or bool(_SYMBOL_IN_WORD.search(value))
 
 
+def is_like_a_password(value: str) -> bool:
+    """Unlike a word, and unlike the name of a layer or a model too."""
+    return is_unlike_a_word(value) and not _is_identifier(value) and "/" not in value
+
+
 def _has_noise(value: str, shortest: int) -> bool:
     """Whether a run of letters and digits is made of pieces too short, or too long, for words."""
     for run in _RUN.findall(value):

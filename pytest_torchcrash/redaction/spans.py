@@ -20,6 +20,7 @@ class Category(enum.Enum):
     URL_CREDENTIALS = "URL credentials"
     SECRET = "tokens, keys and passwords"
     EMAIL = "e-mail addresses"
+    NUMBER = "personal numbers"
     HOME = "home directories"
     ADDRESS = "network addresses"
     USER = "user names"

@@ -79,3 +79,43 @@ def test_eight_times_the_text_takes_about_eight_times_as_long(unit):
         return min(timeit.repeat(search, timer=time.process_time, repeat=3, number=1))
 
     assert seconds(1600) < 24 * seconds(200) + 0.05  # a square law would give 64
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        'password: Optional[str] = field(default="swordfish")',
+        'secret = os.environ.get("SECRET") or "swordfish"',
+        'user, password = given, "swordfish"',
+        'Minio("storage", "admin", "Sw0rd!fish")',
+        'add_argument(\n    "--password",\n    default="swordfish",\n)',
+    ],
+)
+def test_a_chosen_password_goes_from_everyday_python(form):
+    assert "fish" not in redacted(form, "text")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'load("Qwen/Qwen3-235B-A22B-Instruct-2507-FP8", token=token, variant="bf16-v2")',
+        f'load("x", revision="{"3f9a" * 10}")',
+        'getattr(transformers, "Wav2Vec2ForSequenceClassification")',
+        'symbol = "_ZN3c104impl8GPUTrace13gpuTraceStateE"',
+        'password = read("secrets/db1.txt")\nmodel = "ResNet50"',
+    ],
+)
+def test_names_of_models_symbols_and_revisions_stay_in_code(code):
+    assert redacted(code, "text") == code
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tried to allocate 4111111111111111 bytes",
+        "Thread 140234567890123, index 4607182418800017408, id 4111111111111112",
+        "2026-12-25 08:28:59 +0100, sizes 128-64-1024x, 535.104.05",
+    ],
+)
+def test_large_numbers_that_are_nobodys_stay(text):
+    assert redacted(text) == text

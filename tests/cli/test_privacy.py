@@ -36,14 +36,18 @@ PATIENT = "Jane Roe"
 CRASHES = f"""
     import ctypes
     def load(index, patient, scan):
-        ctypes.string_at(0, len("{TOKEN}"))
+        ctypes.string_at(0) or len("{TOKEN}")
     load(4181, open("Roe.dcm").read(), "Roe.dcm")
 """
 
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
-    return bare_python(tmp_path_factory.mktemp("target"))
+    """With an empty torch: a suite refuses a target without one, and the real one is slow."""
+    python = bare_python(tmp_path_factory.mktemp("target"))
+    (site,) = python.parents[1].glob("lib/*/site-packages")
+    write(site / "torch/__init__.py", "__version__ = '2.6.0'")
+    return python
 
 
 @pytest.fixture

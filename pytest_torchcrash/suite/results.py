@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec.structs import replace
 
-from pytest_torchcrash import files
+from pytest_torchcrash import files, redaction
 from pytest_torchcrash.diagnosis import Diagnosis
 from pytest_torchcrash.diagnosis.fingerprint import Fingerprint
 from pytest_torchcrash.errors import TorchcrashError
@@ -122,7 +122,15 @@ def gather(targets: dict[str, Target], results: Iterable[ScriptResult]) -> Resul
     ordered = sorted(results, key=lambda result: (result.id, result.target))
     # The file is for committing, and where an interpreter lies differs from machine to machine.
     portable = {label: replace(target, executable=None) for label, target in targets.items()}
-    return Results(FORMAT_VERSION, portable, ordered)
+    return Results(FORMAT_VERSION, portable, list(map(_without_secrets, ordered)))
+
+
+def _without_secrets(result: ScriptResult) -> ScriptResult:
+    """These two may quote an exception."""
+    if not (result.reason or result.note):
+        return result
+    reason, note = redaction.without_secrets((result.reason, result.note))
+    return replace(result, reason=reason, note=note)
 
 
 def save(results: Results, out: Path) -> None:

@@ -39,6 +39,15 @@ CRASHES = f"""
         ctypes.string_at(0) or len("{TOKEN}")
     load(4181, open("Roe.dcm").read(), "Roe.dcm")
 """
+EMPTY_TORCH = """
+    __version__ = "2.6.0"
+    class Anything:
+        def __call__(self, *_, **__): return self
+        __getattr__ = __matmul__ = __call__
+    class version: cuda = None
+    class cuda: is_available = bool
+    ones = optim = Anything()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +55,7 @@ def python(tmp_path_factory):
     """With an empty torch: a suite refuses a target without one, and the real one is slow."""
     python = bare_python(tmp_path_factory.mktemp("target"))
     (site,) = python.parents[1].glob("lib/*/site-packages")
-    write(site / "torch/__init__.py", "__version__ = '2.6.0'")
+    write(site / "torch/__init__.py", EMPTY_TORCH)
     return python
 
 

@@ -25,6 +25,7 @@ from pytest_torchcrash.diagnosis.modes.matching import Candidate
 from pytest_torchcrash.diagnosis.modes.responsibility import Responsibility
 from pytest_torchcrash.diagnosis.ranks import blame, jobs, members
 from pytest_torchcrash.diagnosis.ranks.blame import Blame
+from pytest_torchcrash.diagnosis.ranks.departures import Departure
 from pytest_torchcrash.diagnosis.ranks.jobs import HostSummary, Summarizer
 from pytest_torchcrash.diagnosis.ranks.members import HostTrails
 from pytest_torchcrash.diagnosis.ranks.standings import Weight
@@ -168,7 +169,7 @@ def _conclude(
 
 
 def _outcome(failure: Failure, record: Record) -> Outcome:
-    if failure.kind in ("fault", "killed"):
+    if failure.kind in ("fault", "killed") or (isinstance(failure, Departure) and failure.signal):
         return "crash"
     return "hang" if failure.kind == "hang" or record.stop else "error"
 

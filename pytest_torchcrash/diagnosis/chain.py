@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pytest_torchcrash.diagnosis.places import Place
 from pytest_torchcrash.diagnosis.ranks import histories, members
-from pytest_torchcrash.diagnosis.ranks.blame import Blame
-from pytest_torchcrash.diagnosis.ranks.divergence import Divergence
+from pytest_torchcrash.diagnosis.ranks.blame import Basis, Blame
+from pytest_torchcrash.diagnosis.ranks.departures import Departure
+from pytest_torchcrash.diagnosis.ranks.divergence import Branch, Divergence
 from pytest_torchcrash.diagnosis.ranks.histories import Histories
 from pytest_torchcrash.diagnosis.ranks.jobs import HostSummary
 from pytest_torchcrash.diagnosis.ranks.laggards import Laggard
@@ -50,6 +52,7 @@ class Chain:
     divergence: Divergence | None = None
     host_count: int = 1
     histories: Histories | None = None
+    rank_basis: Basis = "observed"
 
     @property
     def failure(self) -> Failure:
@@ -75,6 +78,10 @@ def build(blame: Blame, trails: HostTrails, events: Events, hosts: Sequence[Host
     trail = member and (member.waits if blame.by_waits else members.cause_of(member))
     if blame.ranks and blame.first.rank not in blame.ranks:
         trail, process = None, Process(role="rank", rank=blame.ranks[0])  # nothing is known of it
+    if blame.upset and (branch := _branch_of(blame.first, blame)):
+        ended_by = "SIGABRT" if blame.upset.label == "SIGABRT" else None
+        departure = Departure("error", process, call=branch.call, ended_by=ended_by)
+        trail = Trail((departure,), End.FAILURE, 0)
     trail = trail or Trail((failures.hanging(process),), End.GONE, 0)
     if blame.is_tied:
         steps = tuple(dataclasses.replace(each, is_tied=True) for each in trail.steps)
@@ -90,6 +97,7 @@ def build(blame: Blame, trails: HostTrails, events: Events, hosts: Sequence[Host
         blame.divergence,
         len(hosts),
         histories.of(_collectives(hosts), blame.divergence),
+        blame.basis,
     )
 
 
@@ -113,11 +121,27 @@ def _collectives(hosts: Sequence[HostSummary]) -> dict[int, Collectives]:
     }
 
 
+def _branch_of(standing: Standing, blame: Blame) -> Branch | None:
+    branches = blame.divergence.branches if blame.divergence else ()
+    return next((each for each in branches if standing.rank in each.ranks), None)
+
+
+def _at_parting(standing: Standing, blame: Blame) -> Standing:
+    """A rank may have gone on from the call that made another fail. That call is its place."""
+    branch = _branch_of(standing, blame)
+    if not (blame.upset and blame.divergence and branch):
+        return standing
+    others = [each.call.stack for each in blame.divergence.branches if each is not branch]
+    own = [frame for frame in branch.call.stack if not any(frame in each for each in others)]
+    place = Place(next(iter(own or branch.call.stack), None), branch.call.name)
+    return dataclasses.replace(standing, place=place, thread=None)
+
+
 def _sides(blame: Blame, hosts: Sequence[HostSummary]) -> tuple[Side, ...]:
     blamed = set(blame.ranks)
     alike: dict[object, list[tuple[Standing, str]]] = defaultdict(list)
     for host in hosts:
-        for each in host.standings:
+        for each in (_at_parting(one, blame) for one in host.standings):
             if each.rank is not None and each.role != "worker":
                 # Which of the ranks in one place timed out first is chance.
                 ending = (

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from pytest_torchcrash.diagnosis import Diagnosis
 from pytest_torchcrash.diagnosis.collateral import Collateral
+from pytest_torchcrash.diagnosis.ranks.departures import Departure
 from pytest_torchcrash.diagnosis.ranks.standings import Weight
 from pytest_torchcrash.graph import printed
 from pytest_torchcrash.graph.failure import DEEP, Failure, is_overflow, main_thread
@@ -209,6 +210,9 @@ def _stopped(record: Record, process: Process | None = None) -> str:
 def happened(failure: Failure, record: Record) -> str:
     """What befell it, as the rest of a sentence."""
     process = failure.process
+    if isinstance(failure, Departure):
+        ended = f"died of {failure.signal}" if failure.signal else "raised"
+        return f"called `{failure.call.name}` out of step, and the rank that noticed {ended}"
     if failure.kind == "hang":
         return "gave its parent nothing in time"
     if failure.error:

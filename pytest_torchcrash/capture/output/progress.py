@@ -19,7 +19,7 @@ _MAX_WAITING = 256  # chunks
 _SEARCH_SECONDS = 1.0  # of CPU time, for one chunk
 
 
-class ProgressCounter:
+class MatchCounter:
     """Make it before any thread is started. A source is any object that stands for one stream."""
 
     def __init__(self, pattern: str, state: RelayState) -> None:

@@ -20,7 +20,7 @@ from pytest_torchcrash.capture.output.followed_file import FollowedFile
 from pytest_torchcrash.capture.output.log_file import LogFile
 from pytest_torchcrash.capture.output.merger import Merger
 from pytest_torchcrash.capture.output.own_file import OwnFile
-from pytest_torchcrash.capture.output.progress import ProgressCounter
+from pytest_torchcrash.capture.output.progress import MatchCounter
 from pytest_torchcrash.capture.output.shared import RelayState
 from pytest_torchcrash.capture.output.terminal import Terminal
 
@@ -76,7 +76,7 @@ class RelayProcess:
         self._is_behind = False
         self._ticked = 0.0
         self._sending: threading.Thread | None = None
-        self._progress: ProgressCounter | None = None
+        self._progress: MatchCounter | None = None
         self._woken, self._waker = os.pipe()
 
     def run(self, progress: str | None) -> None:
@@ -85,7 +85,7 @@ class RelayProcess:
         for own_file in filter(None, (each.own_file for each in self._channels)):
             own_file.start()
         if progress is not None:
-            self._progress = ProgressCounter(progress, self._state)
+            self._progress = MatchCounter(progress, self._state)
         self._let_go_of_descriptors()
         for channel in self._channels:
             if channel.stream:

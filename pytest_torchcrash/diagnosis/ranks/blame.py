@@ -7,26 +7,29 @@ log has no clock. So the kind of each failure decides, and time only where it ca
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.diagnosis.ranks import divergence, laggards
-from pytest_torchcrash.diagnosis.ranks.divergence import Divergence
+from pytest_torchcrash.diagnosis.ranks import departures, divergence, laggards
+from pytest_torchcrash.diagnosis.ranks.divergence import Branch, Divergence
 from pytest_torchcrash.diagnosis.ranks.laggards import Laggard
 from pytest_torchcrash.diagnosis.ranks.standings import ECHOES, WAITING, Standing, State, Weight
 from pytest_torchcrash.record.collectives import Collectives
 from pytest_torchcrash.record.model import FAULTS
 
-SKEW_SECONDS = 10.0
-_ECHO_SECONDS = 60.0  # how long after its peer's death a cause may still be exiting
+SKEW_SECONDS = 10.0  # by which two hosts' clocks may differ
 FEW_COLLECTIVES = 2  # ranks that time out this early are waiting for one that is late
+
+Basis = Literal["observed", "possible"]
 
 
 class Blame(NamedTuple):
     """`first` stands for the blamed `ranks`. With `is_tied`, it is only one of those to show.
 
     It is blamed for where it was if `by_waits`, and else for how it ended. If the record has
-    nothing of the blamed rank, `first` is one that waited for it.
+    nothing of the blamed rank, `first` is one that waited for it. If its call at the `divergence`
+    made a rank fail, that rank is `upset`. The `basis` is observed where a rank ended by itself or
+    the collectives differ, and possible where only the stacks do.
     """
 
     first: Standing
@@ -35,12 +38,16 @@ class Blame(NamedTuple):
     is_tied: bool = False
     laggards: tuple[Laggard, ...] = ()
     divergence: Divergence | None = None
+    upset: Standing | None = None
+    basis: Basis = "observed"
 
 
 def among(standings: Sequence[Standing], is_log: bool) -> Blame | None:
     causes = _causes(standings, is_log)
     if causes:
         first = _first_in_log(causes) if is_log else _first_in_time(causes)
+        if first.got_wrong_size and (departed := _by_departure(standings, first)):
+            return departed
         alike = [
             each for each in causes if (each.weight, each.label) == (first.weight, first.label)
         ]
@@ -57,7 +64,44 @@ def among(standings: Sequence[Standing], is_log: bool) -> Blame | None:
     has_left = any(each.state is State.FINISHED for each in standings)
     parted = divergence.first(_histories(standings), has_left)
     found = _blame(first, [first] if len(echoes) == 1 else [], "no cause was seen")
-    return found._replace(divergence=parted)
+    return found._replace(divergence=parted, basis=_basis(bool(parted) or len(standings) == 1))
+
+
+def _basis(is_observed: bool) -> Basis:
+    return "observed" if is_observed else "possible"
+
+
+def _by_departure(standings: Sequence[Standing], upset: Standing) -> Blame | None:
+    """A rank got the wrong number of bytes. They may be those of another collective."""
+    histories = _histories(standings)
+    parted = divergence.first(histories, False, sizes_clashed=True)
+    if parted is None:
+        return None
+    # One collective may be called from a line for each role, so most ranks prove nothing then.
+    branches = departures.newcomers(parted, histories)
+    if len({each.call.name for each in parted.branches}) > 1:
+        branches = _departed(parted, histories)
+    if not (odd := _members(standings, branches)):
+        return None
+    found = _blame(odd[0], odd, "it made a call that the others did not", by_waits=True)
+    return found._replace(divergence=parted, upset=upset)
+
+
+def _departed(parted: Divergence, histories: dict[int, Collectives]) -> list[Branch]:
+    return (
+        departures.minority(parted)
+        or departures.newcomers(parted, histories)
+        or departures.passed_by(parted)
+    )
+
+
+def _members(standings: Sequence[Standing], branches: Sequence[Branch]) -> list[Standing]:
+    return _with_ranks(standings, [rank for each in branches for rank in each.ranks])
+
+
+def _with_ranks(standings: Sequence[Standing], ranks: Sequence[int]) -> list[Standing]:
+    wanted = set(ranks)
+    return [each for each in standings if each.rank in wanted and each.role != "worker"]
 
 
 def _is_interrupted_helper(standing: Standing) -> bool:
@@ -91,7 +135,7 @@ def _causes(standings: Sequence[Standing], is_log: bool) -> list[Standing]:
             return False
         if cause.host == first.host:
             return cause.time > first.time and (is_ending or cause.state is not State.UNKNOWN)
-        return cause.time > first.time + (-_ECHO_SECONDS if is_ending else _ECHO_SECONDS)
+        return cause.time > first.time + (-SKEW_SECONDS if is_ending else SKEW_SECONDS)
 
     return [each for each in causes if not is_aftermath(each)]
 
@@ -100,18 +144,13 @@ def _first_in_time(causes: Sequence[Standing]) -> Standing:
     by_host: dict[int, Standing] = {}
     for each in sorted(causes, key=lambda each: (each.time, each.weight)):
         by_host.setdefault(each.host, each)
-    too_late = min(each.time for each in by_host.values()) + _ECHO_SECONDS
+    ended = [each.time for each in by_host.values() if each.weight is not Weight.SILENT]
+    # The clocks cannot put those in order that are within their skew of the earliest.
+    too_late = min(ended, default=math.inf) + SKEW_SECONDS
     timely = [
         each for each in by_host.values() if each.time <= too_late or each.weight is Weight.SILENT
     ]
-    earliest = min(each.time for each in timely)
-
-    def order(each: Standing) -> tuple[Weight, float]:
-        # An exception well before a fault on another host is not its echo.
-        is_late_fault = each.weight is Weight.FAULT and each.time > earliest + SKEW_SECONDS
-        return Weight.OWN if is_late_fault else each.weight, each.time
-
-    return min(timely, key=order)
+    return min(timely, key=lambda each: (each.weight, each.time))
 
 
 def _first_in_log(causes: Sequence[Standing]) -> Standing:
@@ -163,7 +202,10 @@ def _by_waits(standings: Sequence[Standing], is_log: bool) -> Blame | None:
         first = min(_by_place(stuck), key=lambda side: (side[0].end, len(side)))
         alike = [each for each in stuck if each.end is first[0].end] if waiters else first
         found = _blame(first[0], alike, "it waits for no other rank", by_waits=True)
-        return found._replace(divergence=divergence.first(histories, False))
+        parted = divergence.first(histories, False)
+        is_behind = any(each.rank == found.first.rank for each in laggards.find(histories))
+        is_observed = is_behind or bool(parted) or len(standings) == 1
+        return found._replace(divergence=parted, basis=_basis(is_observed))
     finished = [each for each in standings if each.state is State.FINISHED]
     sides = _by_place(waiters)
     parted = divergence.first(histories, bool(finished) or len(sides) > 1)
@@ -173,6 +215,8 @@ def _by_waits(standings: Sequence[Standing], is_log: bool) -> Blame | None:
         found = _by_numbers(standings, histories, is_log) or _by_paths(standings, sides, parted)
         if found.laggards and not parted:
             parted = divergence.first(histories, True)
+        is_observed = bool(found.laggards or parted) or len(standings) == 1
+        found = found._replace(basis=_basis(is_observed and not found.is_tied))
     return found._replace(divergence=parted)
 
 
@@ -232,16 +276,9 @@ def _silent(standings: Sequence[Standing], histories: dict[int, Collectives]) ->
     highest = max(each.rank or 0 for each in standings)
     gaps = [rank for rank in range(highest + 1) if rank not in oldest]
     is_early = (pending.number or math.inf) <= FEW_COLLECTIVES
-    # Ranks come in even numbers, so the last may be the silent one.
-    if not gaps and highest >= 2 and highest % 2 == 0 and is_early and _has_unnamed(standings):
-        gaps = [highest + 1]
     if len(gaps) != 1 or len(oldest) < (2 if is_early else 3):
         return []
     return [Laggard(gaps[0], "no word", pending, tuple(oldest))]
-
-
-def _has_unnamed(standings: Sequence[Standing]) -> bool:
-    return any(each.role == "rank" and each.rank is None for each in standings)
 
 
 def _by_paths(
@@ -268,19 +305,17 @@ def _by_paths(
 def _odd_ones(
     standings: Sequence[Standing], sides: list[list[Standing]], parted: Divergence | None
 ) -> tuple[list[Standing], str]:
-    def with_ranks(ranks: Sequence[int]) -> list[Standing]:
-        wanted = set(ranks)
-        return [each for each in standings if each.rank in wanted and each.role != "worker"]
-
     waiters = [each for side in sides for each in side]
     joining = [each for each in waiters if each.state is State.RENDEZVOUS]
     if 0 < len(joining) < len(waiters):
         return joining, "it is still making a group that the others have left behind"
     apart = [each for each in waiters if each.is_apart]
     if 0 < len(apart) < len(waiters) and len(sides) > 1:
-        return apart, "it is in code that only some ranks run"
-    if parted and len(parted.branches[-1].ranks) > sum(len(b.ranks) for b in parted.branches[:-1]):
-        return with_ranks([r for b in parted.branches[:-1] for r in b.ranks]), "it diverged first"
+        return apart, "it is in a library's function that only some ranks run"
+    if parted and (branches := _departed(parted, _histories(standings))):
+        return _members(standings, branches), "it left the common path"
     if len(sides) > 1 and len(sides[-1]) > len(waiters) / 2:
         return [each for side in sides[:-1] for each in side], "most ranks are somewhere else"
-    return with_ranks(laggards.odd_ones(_histories(standings))), "most ranks are at another call"
+    return _with_ranks(
+        standings, laggards.odd_ones(_histories(standings))
+    ), "most ranks are at another call"

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from pytest_torchcrash.diagnosis.chain import Chain
+from pytest_torchcrash.diagnosis.ranks.departures import Departure
 from pytest_torchcrash.diagnosis.ranks.standings import WAITING, State
 from pytest_torchcrash.graph.failure import Failure, hanging, main_thread
 from pytest_torchcrash.knowledge import lost_peers
@@ -16,7 +17,7 @@ from pytest_torchcrash.record.collectives import Collectives
 from pytest_torchcrash.record.model import Process, Record
 from pytest_torchcrash.record.stack import PythonFrame
 
-Mismatch = Literal["collective", "size", "finished", "direction"]
+Mismatch = Literal["collective", "size", "finished", "direction", "departure"]
 
 _TIMED_OUT = re.compile(r"WorkNCCL\(SeqNum=(\d+), OpType=(\w+)(?:, NumelIn=(\d+))?")
 # What torch prints with TORCH_DISTRIBUTED_DEBUG=DETAIL, once for each of two ranks.
@@ -39,6 +40,8 @@ class _Work(NamedTuple):
 def mismatch(chain: Chain, record: Record) -> Mismatch | None:
     """What the ranks themselves said outweighs their histories, and those their stacks."""
     failure, error = chain.failure, chain.failure.error
+    if isinstance(failure, Departure):
+        return "departure"
     if told := _in_fingerprints(error.message if error else ""):
         return told
     if error and not lost_peers.is_about_a_peer(error):

@@ -10,6 +10,7 @@ from pytest_torchcrash.record.collectives import Call, Collectives
 
 _MAX_SHIFT, _WINDOW = 64, 16
 _MAX_COMPARED = 8  # different histories
+_ONE_SIZE_IN_GLOO = ("all_gather", "reduce_scatter")
 
 
 class Branch(NamedTuple):
@@ -28,7 +29,7 @@ class Divergence(NamedTuple):
 
 
 class _Key(NamedTuple):
-    """What must agree, and then what usually does."""
+    """A collective's name, size and call site."""
 
     name: str
     size: int | None
@@ -40,11 +41,15 @@ class _History(NamedTuple):
     keys: tuple[_Key, ...]
 
 
-def first(by_rank: Mapping[int, Collectives], is_out_of_step: bool) -> Divergence | None:
+def first(
+    by_rank: Mapping[int, Collectives], is_out_of_step: bool, sizes_clashed: bool = False
+) -> Divergence | None:
     """Correct code may call one collective from different lines, so lines alone show nothing.
 
     They count only where the ranks are known to be out of step, or differ in more later on.
+    Some backends gather tensors of several sizes, and some say that the `sizes_clashed`.
     """
+    sized = known.ONE_SIZE + (_ONE_SIZE_IN_GLOO if sizes_clashed else ())
     alike: dict[tuple[int, str], list[int]] = defaultdict(list)
     for rank, collectives in by_rank.items():
         for group in collectives.groups:
@@ -52,7 +57,7 @@ def first(by_rank: Mapping[int, Collectives], is_out_of_step: bool) -> Divergenc
                 alike[id(collectives), group.name].append(rank)
     histories: dict[str, dict[_History, list[int]]] = defaultdict(lambda: defaultdict(list))
     for (_, name), ranks in alike.items():
-        histories[name][_history(by_rank[ranks[0]], name)] += ranks
+        histories[name][_history(by_rank[ranks[0]], name, sized)] += ranks
     for name, sides in histories.items():
         largest, *others = sorted(sides, key=lambda each: -len(sides[each]))[:_MAX_COMPARED]
         numbers = (_first_difference(largest, each, is_out_of_step) for each in others)
@@ -63,9 +68,9 @@ def first(by_rank: Mapping[int, Collectives], is_out_of_step: bool) -> Divergenc
     return None
 
 
-def _history(collectives: Collectives, name: str) -> _History:
+def _history(collectives: Collectives, name: str, sized: Sequence[str]) -> _History:
     group = next(each for each in collectives.groups if each.name == name)
-    keys = dict(enumerate(map(_key, collectives.calls)))
+    keys = {at: _key(call, sized) for at, call in enumerate(collectives.calls)}
     if group.last is None or not keys.keys() >= set(group.history):
         return _History(0, ())  # the record has been edited
     return _History(
@@ -73,10 +78,10 @@ def _history(collectives: Collectives, name: str) -> _History:
     )
 
 
-def _key(call: Call) -> _Key:
+def _key(call: Call, sized: Sequence[str]) -> _Key:
     own = [frame for frame in call.stack if not PythonKind.LIBRARY.matches(frame)]
     site = tuple((frame.file.rpartition("/")[2], frame.line) for frame in own)
-    return _Key(call.name, call.size if call.name in known.ONE_SIZE else None, site)
+    return _Key(call.name, call.size if call.name in sized else None, site)
 
 
 def _first_difference(one: _History, other: _History, is_out_of_step: bool) -> int | None:

@@ -10,17 +10,15 @@ from pytest_torchcrash.diagnosis import places
 from pytest_torchcrash.diagnosis.places import Place
 from pytest_torchcrash.diagnosis.ranks.members import Member, cause_of
 from pytest_torchcrash.graph.events import Events
-from pytest_torchcrash.graph.failure import Failure, called_exit, end_time, main_thread
+from pytest_torchcrash.graph.failure import Failure, called_exit, main_thread
 from pytest_torchcrash.graph.family import is_rank
 from pytest_torchcrash.graph.trails import End
-from pytest_torchcrash.knowledge import frames, launchers, lost_peers, schedulers, source
+from pytest_torchcrash.knowledge import launchers, lost_peers, schedulers
 from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.knowledge.schedulers import Ending
 from pytest_torchcrash.knowledge.waits import Wait
 from pytest_torchcrash.record.collectives import Collectives
 from pytest_torchcrash.record.model import Record, Role, Thread
-
-_TOGETHER_SECONDS = 5.0
 
 
 class Weight(enum.IntEnum):
@@ -62,7 +60,7 @@ class Standing:
     """`position` is the process's in its record. `time` is on its host's clock, or a log's order.
 
     `label` tells whether two failed alike. `end` is how the trail of its waits ends. `is_apart`
-    means that it is in code which only some ranks run. `thread` has its stacks.
+    means that it is in a library's function which only some ranks run. `thread` has its stacks.
     """
 
     host: int
@@ -80,6 +78,7 @@ class Standing:
     thread: Thread | None = None
     collectives: Collectives | None = None
     has_exited: bool = False
+    got_wrong_size: bool = False
 
 
 def began(record: Record) -> float:
@@ -110,10 +109,12 @@ def of(found: Member, events: Events, host: int, position: int) -> Standing:
         state,
         found.waits.end if found.waits else End.IDLE,
         place,
-        thread is not None and state in WAITING and _is_apart(thread, record),
+        state in WAITING
+        and PythonKind.OPTIONAL_COLLECTIVE.is_in((thread or Thread()).python.frames),
         thread,
         events.collectives(process) if process.role != "worker" else None,
         process.exit_code is not None,
+        trail is not None and _got_wrong_size(trail.failure),
     )
 
 
@@ -166,11 +167,7 @@ def _has_timed_out_unseen(failure: Failure, events: Events) -> bool:
     process = failure.process
     if process.exit_code != 1 or called_exit(process) or not is_rank(process):
         return False
-    errors = (
-        events.error(each)
-        for each in events.family.rounds[-1]
-        if abs(end_time(each) - end_time(process)) < _TOGETHER_SECONDS
-    )
+    errors = map(events.error, events.family.rounds[-1])
     return any(
         each and each.origin == "child" and lost_peers.has_timed_out(each) for each in errors
     )
@@ -223,9 +220,11 @@ def _position(found: Member, events: Events) -> tuple[State, Place, Thread | Non
     return state, places.among_ranks(stack, record, collectives), None
 
 
-def _is_apart(thread: Thread, record: Record) -> bool:
-    stack = thread.python.frames
-    own = (frame for frame in stack if frames.is_users(frame, record))
-    return PythonKind.OPTIONAL_COLLECTIVE.is_in(stack) or any(
-        source.is_for_some_ranks(source.script_of(frame, record) or "", frame) for frame in own
+def _got_wrong_size(failure: Failure) -> bool:
+    """gloo notices as it reads a peer's data. It aborts, or in later releases raises."""
+    if failure.error:
+        return "op.preamble.length <= op.nbytes" in failure.error.message
+    functions = (each.function or "" for each in failure.native.frames)
+    return failure.signal == "SIGABRT" and any(
+        each.startswith("gloo::transport") for each in functions
     )

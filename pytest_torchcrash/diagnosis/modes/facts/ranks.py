@@ -19,10 +19,11 @@ _COUNTED = re.compile(r"world_size=(\d{1,9}), (?:worker_count|num_workers_joined
         "size": "the ranks gave one collective different sizes",
         "finished": "another rank had finished, and exited 0",
         "direction": "every rank waits in a send or a receive",
+        "departure": "it called a collective where the other ranks called another",
     },
 )
 def mismatch(case: Case) -> str | None:
-    """How the ranks disagree: in the call, its size, by an exit, or in sending and receiving."""
+    """How the ranks disagree: in a call, a size, an exit, a direction, or a stray call."""
     return collectives.mismatch(case.chain, case.record)
 
 

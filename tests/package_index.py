@@ -13,6 +13,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 TORCH = "from torch import version\n__version__ = version.__version__\n"
 _FAILING_BACKEND = "def build_wheel(*_, **__):\n    raise SystemExit('no Fortran here')\n"
+_OWN_BACKEND = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+_COPYING_BACKEND = """
+import shutil
+
+def build_wheel(folder, *_, **__):
+    shutil.copy({file!r}, folder)
+    return {file!r}
+
+build_editable = build_wheel
+"""
 
 
 def _metadata(name, version, needs=(), python=None):
@@ -41,8 +51,7 @@ def wheel(name, version, source="", needs=(), tag="py3-none-any", python=None):
 
 def unbuildable(name, version):
     """A source distribution that resolves, and then fails to build."""
-    project = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
-    members = {"PKG-INFO": _metadata(name, version), "pyproject.toml": project}
+    members = {"PKG-INFO": _metadata(name, version), "pyproject.toml": _OWN_BACKEND}
     data = io.BytesIO()
     with tarfile.open(fileobj=data, mode="w:gz") as archive:
         for path, text in (members | {"backend.py": _FAILING_BACKEND}).items():
@@ -52,12 +61,28 @@ def unbuildable(name, version):
     return f"{name}-{version}.tar.gz", data.getvalue()
 
 
-class PackageIndex(ThreadingHTTPServer):
-    """`downloads` lists the wheels asked for. Each waits until `gate` is set."""
+def local_project(folder, name, needs=(), more=""):
+    """A folder that builds with no other package. Its module is `name`, with WHERE = "local"."""
+    folder.mkdir(parents=True)
+    file, data = wheel(name, "1", 'WHERE = "local"\n', needs)
+    (folder / file).write_bytes(data)
+    (folder / "backend.py").write_text(_COPYING_BACKEND.format(file=file))
+    (folder / "pyproject.toml").write_text(
+        f'{_OWN_BACKEND}[project]\nname = "{name}"\nversion = "1"\n'
+        f"dependencies = {json.dumps(needs)}\n{more}"
+    )
 
-    def __init__(self, login=None):
+
+class PackageIndex(ThreadingHTTPServer):
+    """`downloads` lists the wheels asked for. Each waits until `gate` is set.
+
+    `missing` is the status for a name that it lacks.
+    """
+
+    def __init__(self, login=None, missing=404):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.login, self.files, self.sizes, self.downloads = login, {}, {}, []
+        self.missing = missing
         self.gate, self.gated = threading.Event(), ""
         self.url = f"http://127.0.0.1:{self.server_port}/simple"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -121,7 +146,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send_error(401)
         body = {"simple": index.page, "files": index.file}.get(kind, lambda _: None)(name)
         if body is None:
-            return self.send_error(404)
+            return self.send_error(index.missing)
         self.send_response(200)
         self.send_header("Content-Type", "application/vnd.pypi.simple.v1+json")
         self.send_header("Content-Length", str(len(body)))

@@ -18,14 +18,18 @@ LIMIT_MIB = 1
 _OPEN, _CLOSE = "# /// script", "# ///"
 _TABLE = re.compile(r"#[ \t]*\[{0,2}[ \t]*tool\.torchcrash[ \t]*[\].=]|#[ \t]*\[+tool\.torchcrash$")
 _TOP_KEYS = ("dependencies", "requires-python", "tool")
+_UV_PLACES = {"sources", "index", "index-url", "extra-index-url", "find-links", "no-index"}
 
 
 @dataclass(frozen=True)
 class Script:
+    """It `names_places` if its [tool.uv] says where its dependencies come from."""
+
     path: Path
     settings: Settings
     dependencies: tuple[Requirement, ...]
     requires_python: SpecifierSet
+    names_places: bool = False
 
 
 def is_script(path: Path) -> bool:
@@ -57,8 +61,11 @@ def load(path: Path, needs_table: bool = True) -> Script:
     )
     named = tables.convert(header.get("dependencies", []), list[str], path, "dependencies", {})
     python = tables.convert(header.get("requires-python", ""), str, path, "requires-python", {})
+    for_uv = tools.get("uv")
+    names_places = isinstance(for_uv, dict) and not _UV_PLACES.isdisjoint(for_uv)
     try:
-        return Script(path, settings, tuple(map(Requirement, named)), SpecifierSet(python))
+        dependencies = tuple(map(Requirement, named))
+        return Script(path, settings, dependencies, SpecifierSet(python), names_places)
     except (InvalidRequirement, InvalidSpecifier) as error:
         raise TorchcrashError(f"{path}: bad requirement in the header: {error}") from None
 

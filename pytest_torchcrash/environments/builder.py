@@ -49,7 +49,7 @@ class Builder:
             has = environment.manifest
             if (
                 (has.label, has.source) == (request.label, self._index.source.fingerprint)
-                and has.project == request.stored_project
+                and has.project == request.project
                 and set(map(without_credentials, wanted)) <= set(has.requirements)
                 and set(request.python_wishes) <= set(has.python_wishes)
                 and (held := cache.hold(environment))
@@ -130,7 +130,8 @@ class Builder:
             python=python,
             python_wishes=request.python_wishes,
             requirements=tuple(sorted(map(without_credentials, fit.requirements))),
-            project=request.stored_project,
+            project=request.project,
+            project_files=request.project_files,
             packages={name: each.version or "" for name, each in fit.plan.items()},
         )
 

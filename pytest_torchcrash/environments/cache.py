@@ -26,7 +26,7 @@ _MANIFEST, _HOLD = "torchcrash.json", "torchcrash.lock"
 class Manifest(msgspec.Struct, frozen=True):
     """`label` is like "torch-2.6.0". `source` is a fingerprint, and `packages` has versions.
 
-    `project` has the project's requirements for which it was built.
+    `project` has the project's requirements for which it was built, from `project_files`.
     """
 
     label: str
@@ -36,6 +36,7 @@ class Manifest(msgspec.Struct, frozen=True):
     requirements: tuple[str, ...]
     packages: dict[str, str]
     project: tuple[str, ...] = ()
+    project_files: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

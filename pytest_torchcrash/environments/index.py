@@ -1,24 +1,25 @@
 """Questions to the index, all put through uv so that its credentials and certificates apply."""
 
 import contextlib
+import functools
 import json
-import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 from pytest_torchcrash import debug, files
 from pytest_torchcrash.catalog import tables
-from pytest_torchcrash.environments import pythons, sources
+from pytest_torchcrash.environments import listing, pythons, sources
 from pytest_torchcrash.environments.sources import PackageSource
-from pytest_torchcrash.environments.uv import Uninstallable
-from pytest_torchcrash.errors import TorchcrashError, reason
+from pytest_torchcrash.environments.uv import Uninstallable, temporary_folder, without_credentials
+from pytest_torchcrash.errors import TorchcrashError
 
 _LOCK_LIMIT_MIB = 64
 _PROJECT = "torchcrash-run"
+_LOCAL = "local.txt"
 
 
 class Package(NamedTuple):
@@ -33,28 +34,54 @@ class Package(NamedTuple):
 Plan = dict[str, Package]
 
 
+class _Asked(NamedTuple):
+    """`ties` has the index of each package that must come from one."""
+
+    requirements: list[str]
+    ties: dict[str, str]
+
+
+class _Inputs(NamedTuple):
+    source: PackageSource
+    project: Path
+    options: list[str]
+    is_public: bool
+
+    def run(self, *arguments: str | Path, listener: Callable[[str], None] | None = None) -> str:
+        arguments += tuple(self.options)
+        return self.source.pip(*arguments, is_public=self.is_public, listener=listener)
+
+
 class Index:
     """Queries and installs against a package source, for the releases of `package`."""
 
     def __init__(self, source: PackageSource, package: str) -> None:
         self.source, self.package = source, package
+        self._ties = dict(source.ties)
+        if source.given:
+            self._ties[package] = source.given
+        self._usual_has = functools.cache(self._ask_usual)
 
     def resolve(self, requirements: Iterable[str], limits: Iterable[str], python: Path) -> Plan:
-        return dict(self._compile(requirements, limits, f"--python={python}"))
+        asked = self._with_ties(requirements, limits, python)
+        return dict(self._compile(asked, limits, f"--python={python}"))
 
     def install(
         self, requirements: Iterable[str], plan: Plan, python: Path, listener: Callable[[str], None]
     ) -> None:
-        pins = (f"{name}=={each.version}" for name, each in plan.items() if not each.direct)
-        with self._inputs(requirements, pins) as (project, options):
-            arguments = ("pip", "install", f"--python={python}", "-r", str(project), *options)
-            self.source.uv.run(*arguments, listener=listener)
+        pins = [f"{name}=={each.version}" for name, each in plan.items() if not each.direct]
+        with self._inputs(self._with_ties(requirements, pins, python), pins) as inputs:
+            inputs.run("install", f"--python={python}", "-r", inputs.project, listener=listener)
+            if self.source.local:  # what they need is in the plan, and their pin of torch is not
+                local = ("-r", inputs.project.with_name(_LOCAL), "--no-deps")
+                arguments = ("install", f"--python={python}", *local)
+                self.source.pip(*arguments, is_public=False, listener=listener)
 
     def try_building(self, pin: str, python: Path) -> None:
         """Build a source distribution. uv keeps the wheel for the installation that follows."""
-        with self._inputs([pin], ()) as (project, options):
-            where = (f"--python={python}", f"--target={project.parent / 'built'}")
-            self.source.uv.run("pip", "install", "--no-deps", *where, "-r", project, *options)
+        with self._inputs(self._tied([pin]), ()) as inputs:
+            where = (f"--python={python}", f"--target={inputs.project.parent / 'built'}")
+            inputs.run("install", "--no-deps", *where, "-r", inputs.project)
 
     def has_wheel(self, version: Version, python: str) -> bool:
         """Whether that release has a wheel for this machine and a Python such as "3.11"."""
@@ -91,7 +118,8 @@ class Index:
 
     def release(self, version: Version | None) -> Version:
         """`version` if the index has it, or the newest release for None."""
-        where = f"The index {self.source.index}" if self.source.index else "The index"
+        index = self._ties.get(self.package)
+        where = f"The index {without_credentials(index)}" if index else "The index"
         if version:
             with debug.ignoring(Uninstallable):
                 self.newest(f"=={version}")
@@ -117,17 +145,49 @@ class Index:
         )
 
     def _versions(self, specifier: str, python: str, *options: str) -> list[Version]:
-        # Given only the version, uv would download that Python.
-        who = (f"--python={sys.executable}", f"--python-version={python}", "--no-python-downloads")
-        found = self._compile([self.package + specifier], (), "--no-deps", *who, *options)
+        options += ("--no-deps", *self.source.uv.OWN_PYTHON, f"--python-version={python}")
+        if self.source.has_only_borrowed_extras and sources.PUBLIC.fullmatch(self.package):
+            options += ("--index-strategy=unsafe-best-match",)  # as pip lists its releases
+        found = self._compile(self._tied([self.package + specifier]), (), *options)
         return [Version(each.version) for _, each in found if each.version]
 
+    def _tied(self, requirements: Iterable[str]) -> _Asked:
+        return _Asked(sorted(requirements), dict(self._ties))
+
+    def _with_ties(
+        self, requirements: Iterable[str], limits: Iterable[str], python: Path
+    ) -> _Asked:
+        """The given index also serves the builds that go with its torch, and what only it has.
+
+        Its copies of ordinary packages are often old, and must not hide the usual indexes.
+        """
+        asked = self._tied(requirements)
+        if not self.source.given:
+            return asked
+        with self._inputs(asked, limits, self.source.with_given_first()) as inputs:
+            options = (*listing.OPTIONS, f"--python={python}", sources.FIRST_THAT_FITS)
+            draft = listing.parse(inputs.run("compile", inputs.project, *options))
+        for name, each in draft.choices.items():
+            if name in asked.ties or sources.plain(each.origin) != sources.plain(self.source.given):
+                continue
+            if each.is_special_build or not self._usual_has(f"{name}>={each.version}", python):
+                asked.requirements.append(name)
+                asked.ties[name] = self.source.given
+        return asked
+
+    def _ask_usual(self, requirement: str, python: Path) -> bool:
+        with debug.ignoring(Uninstallable):
+            # Only wheels: nobody asked for this package's source to be run.
+            options = ("--no-deps", "--no-build", f"--python={python}")
+            return bool(self._compile(_Asked([requirement], {}), (), *options))
+        return False
+
     def _compile(
-        self, requirements: Iterable[str], limits: Iterable[str], *options: str
+        self, asked: _Asked, limits: Iterable[str], *options: str
     ) -> list[tuple[str, Package]]:
-        with self._inputs(requirements, limits) as (project, common):
-            lock = project.with_name("pylock.toml")
-            self.source.uv.run("pip", "compile", project, "-o", lock, *common, *options)
+        with self._inputs(asked, limits) as inputs:
+            lock = inputs.project.with_name("pylock.toml")
+            inputs.run("compile", inputs.project, "-o", lock, *options)
             locked = tables.parse(files.read_text(lock, _LOCK_LIMIT_MIB), lock)
         packages = []
         for each in locked.get("packages", ()):
@@ -140,28 +200,34 @@ class Index:
 
     @contextlib.contextmanager
     def _inputs(
-        self, requirements: Iterable[str], limits: Iterable[str]
-    ) -> Iterator[tuple[Path, list[str]]]:
-        """A project, and options. Only a project can tie one package to one index."""
-        listed = json.dumps(sorted(requirements), ensure_ascii=False)
+        self, asked: _Asked, limits: Iterable[str], source: PackageSource | None = None
+    ) -> Iterator[_Inputs]:
+        """Only a project can tie one package to one index."""
+        listed = json.dumps(asked.requirements, ensure_ascii=False)
         lines = ["[project]", f'name = "{_PROJECT}"', 'version = "0"', f"dependencies = {listed}"]
-        if index := self.source.index:
-            layout = "flat" if sources.is_flat(index) else "simple"
-            lines += ["[tool.uv.sources]", f'"{self.package}" = {{ index = "torchcrash" }}']
-            lines += ["[[tool.uv.index]]", 'name = "torchcrash"', f'format = "{layout}"']
-            lines += [f"url = {json.dumps(index, ensure_ascii=False)}"]
-        try:
-            scratch = tempfile.TemporaryDirectory(prefix="torchcrash-", ignore_cleanup_errors=True)
-        except OSError as error:
-            raise TorchcrashError(f"Cannot make a temporary folder: {reason(error)}.") from None
-        with scratch:
-            project, options = Path(scratch.name, "pyproject.toml"), list(self.source.options)
-            files.write_atomically(project, "\n".join(lines).encode())
-            if text := "\n".join(limits):
-                files.write_atomically(project.with_name("limits.txt"), text.encode())
-                # As a URL, because uv splits this option's value at spaces.
-                options.append(f"--constraints={project.with_name('limits.txt').as_uri()}")
+        indexes = list(dict.fromkeys(asked.ties.values()))
+        lines.append("[tool.uv.sources]")
+        for name, index in asked.ties.items():
+            lines.append(f'"{name}" = {{ index = "torchcrash-{indexes.index(index)}" }}')
+        for number, index in enumerate(indexes):
+            layout = "flat" if self.source.is_flat(index) else "simple"
+            lines += ["[[tool.uv.index]]", f'name = "torchcrash-{number}"', f'format = "{layout}"']
+            lines += [f"url = {json.dumps(index, ensure_ascii=False)}", "explicit = true"]
+        with temporary_folder() as scratch:
+            files.write_atomically(scratch / "pyproject.toml", "\n".join(lines).encode())
+            options = []
+            # As overrides, the local packages are what any other gets that asks for their names.
+            for option, name, content in (
+                ("--constraints", "limits.txt", limits),
+                ("--overrides", _LOCAL, self.source.local),
+            ):
+                if text := "\n".join(content):
+                    files.write_atomically(scratch / name, text.encode())
+                    # As a URL, because uv splits this option's value at spaces.
+                    options.append(f"{option}={(scratch / name).as_uri()}")
+            names = (Requirement(each).name for each in asked.requirements)
+            is_public = all(map(sources.PUBLIC.fullmatch, names))
             try:
-                yield project, options
+                yield _Inputs(source or self.source, scratch / "pyproject.toml", options, is_public)
             except Uninstallable as refusal:
                 raise Uninstallable(str(refusal).replace(_PROJECT, "this run")) from None

@@ -1,101 +1,175 @@
-"""A project's requirements, from requirements files or a pyproject.toml."""
+"""A project's requirements. uv reads the files, and we keep what it chose and from where."""
 
 import os
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
+from packaging.requirements import Requirement
+from packaging.version import Version
 
-from pytest_torchcrash import files
+from pytest_torchcrash import debug, files
 from pytest_torchcrash.catalog import tables
-from pytest_torchcrash.environments.uv import without_credentials
+from pytest_torchcrash.environments import cache, listing, pythons, sources
+from pytest_torchcrash.environments.listing import Choice, Listing
+from pytest_torchcrash.environments.sources import PackageSource
+from pytest_torchcrash.environments.uv import Uninstallable, Unreachable, temporary_folder
 from pytest_torchcrash.errors import TorchcrashError
 
 SUFFIXES = (".txt", ".in", ".toml")
-_LIMIT_MIB = 8
-_COMMENT = re.compile(r"(^|\s)#.*")
-_OPTION = re.compile(r"(--[a-z-]+|-[a-z])[=\s]*(.*)")
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
-_LONG_NAMES = {"-r": "--requirement", "-i": "--index-url", "-f": "--find-links"}
-_PLACES = ("--index-url", "--extra-index-url", "--find-links")
+_LIMIT_MIB, _LOCK_LIMIT_MIB = 8, 64
 
 
-@dataclass
-class ProjectRequirements:
-    """`places` has the index options, as pip's settings. `left_out` names the lines lost."""
+class ProjectRequirements(NamedTuple):
+    """`pins` has what the project asks of an index, at the versions that it leads to on `python`.
 
-    requirements: list[Requirement] = field(default_factory=list)
-    places: dict[str, str] = field(default_factory=dict, repr=False)
-    left_out: list[str] = field(default_factory=list)
+    `source` has the rest. `release` is the project's own release of torch, and `names` has the
+    names of all its packages.
+    """
+
+    source: PackageSource
+    paths: tuple[str, ...] = ()
+    pins: tuple[Requirement, ...] = ()
+    python: str = pythons.RUNNING
+    release: Version | None = None
+    names: frozenset[str] = frozenset()
 
 
-def read(paths: Iterable[Path]) -> ProjectRequirements:
-    found = ProjectRequirements()
-    seen: set[str] = set()
+def read(
+    paths: Sequence[Path], folder: Path, index: str | None, keeps_torch: bool
+) -> ProjectRequirements:
+    """Unless it `keeps_torch`, another release will take the place of the project's own."""
     for path in paths:
-        if path.suffix == ".toml":
-            found.requirements += [_parse(each, str(path)) for each in _dependencies(path)]
-        else:
-            _read_lines(path, found, seen)
-    return found
+        files.read_bytes(path, _LIMIT_MIB)
+    projects = [each for each in paths if each.suffix == ".toml"]
+    if projects:  # whose indexes uv takes only from the folder in which it runs
+        folder = projects[0].parent
+    source = sources.read(folder, index, [each for each in paths if each not in projects])
+    if not paths:
+        return ProjectRequirements(source)
+    with temporary_folder() as scratch:
+        reader = _Reader(source, paths, scratch)
+        try:
+            return reader.on_any_python(keeps_torch)
+        except Unreachable:
+            if reader.earlier_pins:  # all that a cached environment needs is in uv's cache
+                reader.options.append("--offline")
+                with debug.ignoring(TorchcrashError):
+                    return reader.on_any_python(keeps_torch)
+            raise
 
 
-def _dependencies(path: Path) -> list[str]:
-    project = tables.parse(files.read_text(path, _LIMIT_MIB), path).get("project")
-    if not isinstance(project, dict) or "dependencies" not in project:
-        raise TorchcrashError(
-            f'{path}: it has no [project] table with "dependencies". Export the requirements to a'
-            " requirements.txt, as `uv export` and `poetry export` do."
+class _Reader:
+    def __init__(self, source: PackageSource, paths: Sequence[Path], scratch: Path) -> None:
+        self._source, self._paths, self._scratch = source, tuple(map(str, paths)), scratch
+        self.options: list[str] = []
+        # Preferred, so that each new release on the index does not lead to a new environment.
+        self.earlier_pins = [
+            pin
+            for each in cache.environments()
+            if each.manifest.project_files == self._paths
+            for pin in each.manifest.project
+        ]
+
+    def on_any_python(self, keeps_torch: bool) -> ProjectRequirements:
+        refusals = []
+        # A release that is to be replaced need not be on any index.
+        for left_out in [[]] if keeps_torch else [[], ["torch"]]:
+            for python in pythons.candidates(self._source.uv, (), lambda python: True):
+                try:
+                    return self._read(python.version, left_out, keeps_torch)
+                except Uninstallable as refusal:
+                    refusals.append(refusal)
+        raise TorchcrashError(f"{', '.join(self._paths)} cannot be installed. {refusals[0]}")
+
+    def _read(self, python: str, left_out: list[str], keeps_torch: bool) -> ProjectRequirements:
+        source, options = self._source, self._options(python, left_out)
+        if source.given:
+            source, options = source.with_given_first(), [*options, sources.FIRST_THAT_FITS]
+        found = self._list(source, options)
+        local = found.urls | self._paths_in_lock(source, options)
+        if not keeps_torch or source.given:
+            local.pop("torch", None)
+        choices = found.choices
+        if source.given:
+            choices = self._with_usual_versions(choices, python, left_out)
+        # Not what only another package of an index asks for: another torch asks for others.
+        own = [each for each in choices.values() if not choices.keys() >= set(each.via)]
+        torch = choices.get("torch")
+        release = torch.version if torch else None
+        if release and source.given:
+            release = Version(release.public)
+        notes = [f"The project's own {name} cannot be had, and is left out." for name in left_out]
+        return ProjectRequirements(
+            replace(
+                self._source,
+                ties=self._ties(own),
+                local=tuple(local.values()),
+                notes=(*source.notes, *notes),
+            ),
+            self._paths,
+            tuple(each.requirement for each in own),
+            python,
+            release,
+            frozenset(choices.keys() | local.keys()),
         )
-    return tables.convert(project["dependencies"], list[str], path, "[project] dependencies", {})
 
+    def _options(self, python: str, left_out: Iterable[str]) -> list[str]:
+        options = [*self.options, *self._source.uv.OWN_PYTHON, f"--python-version={python}"]
+        if never := "".join(f"{name}; python_version < '3'\n" for name in left_out):
+            files.write_atomically(self._scratch / "never.txt", never.encode())
+            options.append(f"--overrides={(self._scratch / 'never.txt').as_uri()}")
+        return options
 
-def _read_lines(path: Path, found: ProjectRequirements, seen: set[str]) -> None:
-    text = files.read_text(path, _LIMIT_MIB)
-    if "\0" in text:
-        raise TorchcrashError(f"{path}: not a text file.")
-    if os.path.realpath(path) in seen:
-        return
-    seen.add(os.path.realpath(path))
-    begun = ""
-    for number, written in enumerate([*text.split("\n"), ""], 1):
-        line = begun + _COMMENT.sub("", written)
-        if line.endswith("\\"):
-            begun = line[:-1]
-            continue
-        begun, where = "", f"{path}, line {number}"
-        shown = without_credentials(line.strip())
-        line = _VARIABLE.sub(lambda name: os.environ.get(name[1], name[0]), line.strip())
-        option = _OPTION.fullmatch(line)
-        name = _LONG_NAMES.get(option[1], option[1]) if option else None
-        if option and name == "--requirement" and "://" not in option[2]:
-            _read_lines(path.parent / option[2], found, seen)
-        elif option and name in _PLACES:
-            _add_place(found.places, name.removeprefix("--"), option[2], path.parent)
-        elif option or line.startswith((".", "/", "~")) or re.match(r"[\w+]+://", line):
-            found.left_out.append(f'{where}: "{shown}" is left out of the environment.')
-        elif line:
-            found.requirements.append(_parse(re.sub(r"\s--.*", "", line), where))
+    def _list(self, source: PackageSource, options: list[str]) -> Listing:
+        output = self._scratch / "requirements.txt"
+        files.write_atomically(output, "\n".join(self.earlier_pins).encode())
+        arguments = (*self._paths, *listing.OPTIONS, *options, f"--output-file={output}")
+        return listing.parse(source.pip("compile", *arguments, is_public=False))
 
+    def _paths_in_lock(self, source: PackageSource, options: list[str]) -> dict[str, str]:
+        """A line of requirements for each package on this machine."""
+        lock = self._scratch / "pylock.toml"
+        source.pip("compile", *self._paths, *options, "-o", lock, is_public=False)
+        found = {}
+        for each in tables.parse(files.read_text(lock, _LOCK_LIMIT_MIB), lock).get("packages", ()):
+            place = each.get("directory") or each.get("archive", {})
+            if "path" in place:
+                url = Path(os.path.abspath(self._scratch / place["path"])).as_uri()
+                editable = "-e " if place.get("editable") else ""
+                found[each["name"]] = f"{editable}{each['name']} @ {url}"
+        return found
 
-def _add_place(places: dict[str, str], key: str, value: str, folder: Path) -> None:
-    if "://" not in value:
-        value = Path(os.path.abspath(folder / value)).as_uri()
-    if key != "index-url" and key in places:
-        value = f"{places[key]} {value}"
-    places[key] = value
+    def _with_usual_versions(
+        self, choices: dict[str, Choice], python: str, left_out: list[str]
+    ) -> dict[str, Choice]:
+        """An index for torch has old copies of ordinary packages. Those are no choice of ours."""
+        given = [name for name, each in choices.items() if self._is_given(each.origin)]
+        builds = {"torch", *left_out, *(name for name in given if choices[name].is_special_build)}
+        usual: dict[str, Choice] = {}
+        with debug.ignoring(Uninstallable):  # as when a package is nowhere else
+            usual = self._list(self._source, self._options(python, builds)).choices
+        newer = {
+            name: usual[name]._replace(via=choices[name].via) for name in given if name in usual
+        }
+        return choices | newer
 
+    def _ties(self, choices: list[Choice]) -> dict[str, str]:
+        """Where a pin is given up, no stranger's package of that name may take its place."""
+        source, ties = self._source, {}
+        if source.places.default is None:
+            return {}
+        for_pip = {sources.plain(each) for each in (*source.borrowed, *source.places.find_links)}
+        for each in choices:
+            name, index = each.requirement.name, sources.plain(each.origin)
+            is_mere_copy = index in for_pip and sources.PUBLIC.fullmatch(name)
+            is_usual = index == sources.plain(source.places.default) or self._is_given(index)
+            if not is_mere_copy and not is_usual:
+                ties[name] = index
+        if source.given:  # it takes the place of the project's index for torch
+            return {name: index for name, index in ties.items() if index != ties.get("torch")}
+        return ties
 
-def _parse(text: str, where: str) -> Requirement:
-    try:
-        requirement = Requirement(text)
-    except InvalidRequirement:
-        raise TorchcrashError(
-            f'{where}: "{without_credentials(text)[:200]}" is not a requirement.'
-            ' Write one like "torchvision==0.21.0".'
-        ) from None
-    requirement.name = canonicalize_name(requirement.name)
-    return requirement
+    def _is_given(self, index: str) -> bool:
+        return sources.plain(index) == sources.plain(self._source.given or "")

@@ -1,9 +1,7 @@
 """What is asked of an environment."""
 
-import sys
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -11,8 +9,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from pytest_torchcrash.catalog.scripts import Script
-from pytest_torchcrash.environments import pythons
-from pytest_torchcrash.environments.index import Index
+from pytest_torchcrash.environments import pythons, sources
+from pytest_torchcrash.environments.project_requirements import ProjectRequirements
 from pytest_torchcrash.environments.resolution import COMPANIONS, Requirements
 from pytest_torchcrash.environments.uv import without_credentials
 from pytest_torchcrash.errors import TorchcrashError
@@ -32,12 +30,22 @@ def version(text: str) -> Version | None:
         ) from None
 
 
-def group(script: Script, package: str) -> Requirements:
-    """A script's dependencies, with no say in which release of `package` it gets."""
+def group(script: Script, package: str, placed: Container[str] = ()) -> Requirements:
+    """A script's dependencies, with no say in which release of `package` it gets.
+
+    `placed` has the packages for which a project says where they come from.
+    """
     found = set()
     for each in script.dependencies:
         requirement = Requirement(str(each))
         requirement.name = canonicalize_name(requirement.name)
+        is_known = requirement.url or sources.PUBLIC.fullmatch(requirement.name)
+        if script.names_places and not is_known and requirement.name not in placed:
+            raise TorchcrashError(
+                f"{script.path}: [tool.uv] in a header is not used, so {requirement.name} might"
+                " come from the wrong index. Take that table out. Set the index in uv's settings,"
+                f' or write "{requirement.name} @ URL".'
+            )
         if requirement.name != package:
             found.add(str(requirement))
         elif requirement.extras:
@@ -49,8 +57,8 @@ def group(script: Script, package: str) -> Requirements:
 class EnvironmentRequest:
     """One release, with all of `required` and as many of `groups` as can be had beside it.
 
-    `python_wishes` are the scripts' `requires-python` ranges. `project` has the project's own
-    requirements, as they are written.
+    `python_wishes` are the scripts' `requires-python` ranges. `project` has the pins to which
+    the `project_files` lead.
     """
 
     package: str
@@ -59,21 +67,22 @@ class EnvironmentRequest:
     groups: tuple[Requirements, ...] = ()
     python_wishes: tuple[str, ...] = ()
     project: tuple[str, ...] = ()
+    project_files: tuple[str, ...] = ()
 
-    def with_project(self, requirements: Sequence[Requirement]) -> "EnvironmentRequest":
+    def with_project(self, project: ProjectRequirements) -> "EnvironmentRequest":
         """Each package is required. Its pin is a wish, since it may be tied to another torch."""
-        own = [each for each in requirements if each.name != self.package]
-        pins = (frozenset([str(each)]) for each in own if each.specifier)
+        own = [each for each in project.pins if each.name != self.package]
+        wishes = self.python_wishes
+        if project.python != pythons.RUNNING:
+            wishes += (f"=={project.python}.*",)
         return replace(
             self,
             required=self.required.union(map(_unpinned, own)),
-            groups=(*pins, *self.groups),
-            project=tuple(map(str, own)),
+            groups=(*(frozenset([str(each)]) for each in own), *self.groups),
+            python_wishes=wishes,
+            project=tuple(map(str, project.pins)),
+            project_files=project.paths,
         )
-
-    @property
-    def stored_project(self) -> tuple[str, ...]:
-        return tuple(sorted(map(without_credentials, self.project)))
 
     @property
     def label(self) -> str:
@@ -98,17 +107,6 @@ def _unpinned(requirement: Requirement) -> str:
     loose = Requirement(str(requirement))
     loose.specifier = SpecifierSet()
     return str(loose)
-
-
-def release_for(requirements: Sequence[Requirement], index: Index) -> Version | None:
-    """The release of the index's package that a project's requirements lead to."""
-    own = [each for each in requirements if each.name == index.package]
-    own = [each for each in own if not each.marker or each.marker.evaluate()]
-    for pin in (pin for each in own for pin in each.specifier):
-        if pin.operator == "==" and "*" not in pin.version:
-            return version(pin.version)
-    plan = index.resolve([*map(str, requirements), index.package], (), Path(sys.executable))
-    return version(plan[index.package].version or LATEST)
 
 
 def lost_pins(

@@ -9,7 +9,6 @@ from pytest_torchcrash.environments.builder import Builder, Progress
 from pytest_torchcrash.environments.cache import BuiltEnvironment
 from pytest_torchcrash.environments.index import Index, Plan
 from pytest_torchcrash.environments.request import EnvironmentRequest
-from pytest_torchcrash.environments.uv import Uv
 
 
 class Scratch:
@@ -22,8 +21,7 @@ class Scratch:
         # A cache of its own: uv's would keep every release, and is not ours to empty.
         self._downloads = self._folder / "downloads"
         source = index.source
-        variables = {**source.uv.variables, "UV_CACHE_DIR": str(self._downloads)}
-        self._uv = Uv(source.uv.folder, variables)
+        self._uv = source.uv.with_variables({"UV_CACHE_DIR": str(self._downloads)})
         private = Index(dataclasses.replace(source, uv=self._uv), index.package)
         self._private, self._shared = (Builder(each, progress, holds) for each in (private, index))
         self._kept: Plan = {}

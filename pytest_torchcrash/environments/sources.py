@@ -1,35 +1,132 @@
-"""Where packages come from: the index that we were given, uv's settings, and pip's."""
+"""Where packages come from: uv's settings, pip's, a requirements file's, and the index given."""
 
 import hashlib
 import os
 import platform
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from pytest_torchcrash.environments import settings
-from pytest_torchcrash.environments.uv import Uv, without_credentials
+from pytest_torchcrash.environments import listing, pip_settings, required_version
+from pytest_torchcrash.environments.listing import Listing
+from pytest_torchcrash.environments.uv import (
+    OtherUvRequired,
+    Uninstallable,
+    Unreachable,
+    Uv,
+    without_credentials,
+)
 from pytest_torchcrash.errors import TorchcrashError
 
-_PLACES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
-_CONNECTION = {"cert": ["SSL_CERT_FILE"], "client-cert": ["SSL_CLIENT_CERT"]}
-_CONNECTION |= {"proxy": ["HTTPS_PROXY", "HTTP_PROXY"], "trusted-host": ["UV_INSECURE_HOST"]}
+# What torch and the bundled scripts need. The public package of such a name is no stranger's.
+PUBLIC = re.compile(
+    r"torch(vision|audio)?|triton|(nvidia|cuda)-.*|(pytorch-)?lightning"
+    r"|ninja|numpy|onnx|pip|setuptools"
+)
+FIRST_THAT_FITS = "--index-strategy=unsafe-first-match"
+
+_PLACES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
+_TRUE = ("1", "on", "t", "true", "y", "yes")
+_LOGIN_REFUSED = re.compile(r"401 Unauthorized|403 Forbidden")
+# The other settings that decide which files a requirement leads to, as uv shows them.
+_DECIDING = re.compile(r"^( +)(?:exclude_newer|index_strategy|torch_backend):(?:.*\n\1 )*.*", re.M)
 
 
 @dataclass(frozen=True)
 class PackageSource:
-    """`index` is the one that the package under test must come from, without its credentials.
+    """`given` is the index that the package under test must come from.
 
-    `options` go to each `uv pip` command. Two sources with one `fingerprint` offer the same files.
+    `borrowed` has the extra indexes that were written for pip. `ties` has a project's packages that
+    must come from one index, and `local` those from a path or a URL, as lines of requirements.
+    `notes` are for the user. `unreachable` fills as borrowed indexes fail.
     """
 
     uv: Uv
-    index: str | None
-    options: tuple[str, ...]
-    fingerprint: str
+    places: Listing
+    settings: tuple[str, ...]
+    given: str | None = field(default=None, repr=False)
+    borrowed: tuple[str, ...] = field(default=(), repr=False)
+    ties: Mapping[str, str] = field(default_factory=dict)
+    local: tuple[str, ...] = field(default=(), repr=False)
+    notes: tuple[str, ...] = ()
+    unreachable: set[str] = field(default_factory=set, repr=False)
+
+    @property
+    def fingerprint(self) -> str:
+        """Two sources with the same offer the same files. Tokens change, and the files do not."""
+        places = (self.places.default, self.places.extra, self.places.find_links, self.given)
+        machine = (platform.machine(), platform.libc_ver(), os.environ.get("UV_PYTHON"))
+        described = repr((places, self.settings, self.ties, self.local, machine))
+        plain = without_credentials(described.replace("'", " "))
+        return hashlib.sha256(plain.encode()).hexdigest()[:16]
+
+    def pip(
+        self,
+        *arguments: str | Path,
+        is_public: bool,
+        listener: Callable[[str], None] | None = None,
+    ) -> str:
+        """Run `uv pip`, which takes a package from the first index that has its name.
+
+        pip would also take it from a later one, and pass over an index that fails. We do the first
+        only if no version fits, and the second only if all that is asked for `is_public`.
+        """
+        uv = self._without(self.unreachable) if is_public else self.uv
+        no_index = ["--no-index"] if self.places.default is None and not self.given else []
+        try:
+            return uv.run("pip", *arguments, *no_index, listener=listener)
+        except Unreachable as error:
+            failed = [each for each in self.borrowed if plain(each) in error.said]
+            if failed and not is_public:
+                raise Unreachable(
+                    f"Cannot reach pip's extra index {plain(failed[0])}. It may have private"
+                    " packages, so none is taken from another index in their place. Take it out of"
+                    f" pip's settings if it is gone. uv said: {error.said}",
+                    error.said,
+                ) from None
+            if self.unreachable.issuperset(failed):
+                raise
+            self.unreachable.update(failed)
+        except Uninstallable as refusal:
+            has_strategy = any(str(each).startswith("--index-strategy") for each in arguments)
+            may_hide_private = _LOGIN_REFUSED.search(refusal.said) and not is_public
+            if has_strategy or may_hide_private or not self.has_only_borrowed_extras:
+                raise
+            arguments += (FIRST_THAT_FITS,)
+        return self.pip(*arguments, is_public=is_public, listener=listener)
+
+    @property
+    def has_only_borrowed_extras(self) -> bool:
+        """If so, nobody relies on uv's order of indexes."""
+        return bool(self.borrowed) and len(self.places.extra) <= len(self.borrowed)
+
+    def with_given_first(self) -> "PackageSource":
+        """For `FIRST_THAT_FITS`, to learn what the given index has."""
+        assert self.given
+        name = "UV_FIND_LINKS" if self.is_flat(self.given) else "UV_INDEX"
+        return replace(self, uv=_adding(self.uv, name, [self.given], first=True))
+
+    def is_flat(self, index: str) -> bool:
+        """Whether it lists wheels, with no folder for each package."""
+        if index.startswith("file:"):
+            return any(_as_path(index).glob("*.whl"))
+        return plain(index) in map(plain, self.places.find_links)
+
+    def _without(self, indexes: set[str]) -> Uv:
+        if not indexes:
+            return self.uv
+        kept = [
+            each for each in self.uv.variables["UV_EXTRA_INDEX_URL"].split() if each not in indexes
+        ]
+        return self.uv.with_variables({"UV_EXTRA_INDEX_URL": " ".join(kept)})
+
+
+def plain(index: str) -> str:
+    """As it may be shown, and compared with what uv says."""
+    return without_credentials(index).rstrip("/")
 
 
 def locate(index: str, base: Path) -> str:
@@ -48,76 +145,82 @@ def locate(index: str, base: Path) -> str:
     raise TorchcrashError(f'The index "{shown}" is neither an http(s) URL nor a folder.')
 
 
-def is_flat(index: str) -> bool:
-    """Whether it is a folder of wheels, with no folder for each package."""
-    return index.startswith("file:") and any(_as_path(index).glob("*.whl"))
-
-
-def read(
-    folder: Path, index: str | None = None, places: Mapping[str, str] | None = None
-) -> PackageSource:
+def read(folder: Path, index: str | None = None, files: Sequence[Path] = ()) -> PackageSource:
     """The source for a command that runs in `folder`. `index` comes from `locate`.
 
-    `places` are the index options of a requirements file, which stand above all settings.
+    The index options of the requirements `files` stand above uv's settings, and those above pip's.
     """
-    own, pips = settings.of_uv(folder), settings.of_pip()
-    variables, options = dict(_connection(pips)), []
-    if not _has_default_index(own):
-        variables |= _places(pips, own, folder)
-        if settings.is_true(pips.get("no-index")) and not index:
-            options.append("--no-index")
-    variables |= _places(dict(places or {}), own, folder)
-    if index:  # first, because a nightly's own dependencies are found nowhere else
-        name, gap = ("UV_FIND_LINKS", ",") if is_flat(index) else ("UV_INDEX", " ")
-        others = variables.get(name) or os.environ.get(name)
-        variables[name] = gap.join(filter(None, (index, others)))
-    used = [variables.get(name) for name in _PLACES]
-    machine = (platform.machine(), platform.libc_ver(), os.environ.get("UV_PYTHON"))
-    # Tokens change from one CI run to the next, and the files do not.
-    described = without_credentials(repr((own, used, options, machine)).replace("'", " "))
-    fingerprint = hashlib.sha256(described.encode()).hexdigest()[:16]
-    shown = index and without_credentials(index)
-    return PackageSource(Uv(folder, variables), shown, tuple(options), fingerprint)
+    pips = pip_settings.ask(folder)
+    uv = Uv(folder, pip_settings.connection(pips))
+    bare = uv.with_variables(dict.fromkeys(_PLACES, "") | {"UV_NO_CONFIG": "1"})
+    public = _places(bare).default
+    try:
+        own = _places(uv)
+    except OtherUvRequired:  # raised again below, if the pin is not a project's
+        uv = replace(uv, settings=required_version.settings_without(folder))
+        own = _places(uv)
+    default, notes = _default_index(own.default, pips, public)
+    extra = _existing(pips.get("extra-index-url", "").split(), folder)
+    links = _existing(pips.get("find-links", "").split(), folder)
+    if files:
+        # uv may have to build a package that a file gives by its path, and needs indexes for that.
+        for_builds = [*own.extra, *extra, *filter(None, [default])]
+        bare = _adding(_adding(bare, "UV_EXTRA_INDEX_URL", for_builds), "UV_FIND_LINKS", links)
+        written = _places(bare, *(f"--overrides={each.as_uri()}" for each in files))
+        extra = [
+            each for each in written.extra if plain(each) not in map(plain, for_builds)
+        ] + extra
+        links = _existing(written.find_links, folder) + links
+        if written.default != public:
+            default, notes = written.default, ()
+
+    known = {plain(each) for each in (*own.extra, default or "")}
+    extra = [each for each in extra if plain(each) not in known]
+    links = list(dict.fromkeys(links))
+    uv = _adding(_adding(uv, "UV_EXTRA_INDEX_URL", extra), "UV_FIND_LINKS", links)
+    if default and default != own.default:
+        uv = uv.with_variables({"UV_DEFAULT_INDEX": default})
+    places = Listing(default, own.extra + extra, own.find_links + links)
+    shown = uv.run("pip", "compile", "--show-settings", "-")
+    settings = tuple(each[0] for each in _DECIDING.finditer(shown))
+    return PackageSource(uv, places, settings, index, tuple(extra), notes=notes)
 
 
-def _has_default_index(own: dict[str, list[Any]]) -> bool:
-    listed = (each for value in own.get("index", ()) if isinstance(value, list) for each in value)
-    marked = any(isinstance(each, dict) and each.get("default") for each in listed)
-    return marked or bool(own.keys() & {"default-index", "index-url", "no-index"})
+def _default_index(
+    of_uv: str | None, pips: dict[str, str], public: str | None
+) -> tuple[str | None, tuple[str, ...]]:
+    """uv's if the user has set one, and else pip's. With what the user should know of that."""
+    of_pip = pips.get("index-url", public)
+    if pips.get("no-index", "").lower() in _TRUE:
+        of_pip = None
+    if of_uv == public:
+        return of_pip, ()
+    if of_pip and plain(of_pip) not in (public, plain(of_uv or "")):
+        return of_uv, (f"pip's index {plain(of_pip)} is not used: uv's settings name another.",)
+    return of_uv, ()
 
 
-def _connection(pips: dict[str, str]) -> Iterator[tuple[str, str]]:
-    for key, names in _CONNECTION.items():
-        for name in names:
-            if key in pips and name not in os.environ and name.lower() not in os.environ:
-                yield name, " ".join(os.path.expanduser(pips[key]).split())
+def _places(uv: Uv, *options: str) -> Listing:
+    """Where uv would look. It says so even if there is nothing to look for."""
+    return listing.parse(uv.run("pip", "compile", "-", *listing.OPTIONS, *uv.OWN_PYTHON, *options))
 
 
-def _places(pips: dict[str, str], own: dict[str, list[Any]], folder: Path) -> dict[str, str]:
-    """pip's indexes as uv's variables, behind those that uv has."""
-    variables = {}
-    if "index-url" in pips:
-        variables["UV_DEFAULT_INDEX"] = pips["index-url"]
-    for key, name, gap in (
-        ("extra-index-url", "UV_EXTRA_INDEX_URL", " "),
-        ("find-links", "UV_FIND_LINKS", ","),
-    ):
-        if found := list(_existing(pips.get(key, "").split(), folder)):
-            variables[name] = gap.join(filter(None, (os.environ.get(name), *found)))
-    # pip takes the best version from any index, and uv only looks at the first that has one.
-    relies_on_order = own.keys() & {"index", "extra-index-url", "index-strategy"}
-    if "UV_EXTRA_INDEX_URL" in variables and not relies_on_order:
-        variables["UV_INDEX_STRATEGY"] = "unsafe-best-match"
-    return variables
+def _adding(uv: Uv, name: str, places: list[str], first: bool = False) -> Uv:
+    others = uv.variables.get(name, os.environ.get(name, ""))
+    together = [*places, others] if first else [others, *places]
+    gap = "," if name == "UV_FIND_LINKS" else " "
+    return uv.with_variables({name: gap.join(filter(None, together))})
 
 
-def _existing(places: list[str], folder: Path) -> Iterator[str]:
+def _existing(places: list[str], folder: Path) -> list[str]:
     """pip passes over a folder that is gone, where uv would stop."""
+    found = []
     for place in places:
         if "://" in place and not place.startswith("file:"):
-            yield place
+            found.append(place)
         elif os.path.exists(path := folder / _as_path(place)):
-            yield Path(os.path.abspath(path)).as_uri()
+            found.append(Path(os.path.abspath(path)).as_uri())
+    return found
 
 
 def _as_path(place: str) -> Path:

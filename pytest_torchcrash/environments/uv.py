@@ -1,16 +1,19 @@
 """Running uv, and telling its failures apart. Nothing else of ours talks to an index."""
 
+import contextlib
 import os
 import re
 import subprocess
+import sys
 import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import ClassVar
 
 from uv import find_uv_bin
 
-from pytest_torchcrash import debug
+from pytest_torchcrash import debug, files
 from pytest_torchcrash.errors import TorchcrashError, reason
 
 # These describe the user's own environment, and would bend the one that we were asked for.
@@ -31,27 +34,68 @@ _PROGRESS = re.compile(r"\s*(Download|Building|Built|Prepared|Installed)")
 _MAX_CHARACTERS = 700
 
 
-class Uninstallable(TorchcrashError):
+class _UvError(TorchcrashError):
+    """`said` has all of uv's words, of which the message may have only a part."""
+
+    def __init__(self, message: str, said: str = "") -> None:
+        super().__init__(message)
+        self.said = said
+
+
+class Uninstallable(_UvError):
     """The index answered, and what was asked for cannot be had. Other requests may well work."""
+
+
+class Unreachable(_UvError):
+    """An index did not answer."""
+
+
+class OtherUvRequired(TorchcrashError):
+    """The settings have a `required-version` that our uv does not meet."""
 
 
 def without_credentials(text: str) -> str:
     return _QUERY.sub(r"\1", _USER.sub("", text))
 
 
+@contextlib.contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """Only we can read it, so its files may hold credentials."""
+    try:
+        scratch = tempfile.TemporaryDirectory(prefix="torchcrash-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise TorchcrashError(f"Cannot make a temporary folder: {reason(error)}.") from None
+    with scratch:
+        yield Path(scratch.name)
+
+
 @dataclass(frozen=True)
 class Uv:
-    """uv as it is set up in `folder`, with `variables` added to our own."""
+    """uv as it is set up in `folder`, with `variables` added to our own. An empty one is unset.
+
+    `settings` is a pyproject.toml that takes the place of the folder's settings.
+    """
+
+    # For questions that need no environment. Given only a version, uv would download that Python.
+    OWN_PYTHON: ClassVar = (f"--python={sys.executable}", "--no-python-downloads")
 
     folder: Path
     # Index URLs travel here, because any user of the machine can read a command's arguments.
     variables: Mapping[str, str] = field(repr=False)
+    settings: str | None = field(default=None, repr=False)
+
+    def with_variables(self, variables: Mapping[str, str]) -> "Uv":
+        return replace(self, variables={**self.variables, **variables})
 
     def run(self, *arguments: str | Path, listener: Callable[[str], None] | None = None) -> str:
         """uv's output. `listener` gets each line that it says about its progress."""
-        inherited = {
-            name: value for name, value in os.environ.items() if name not in _IGNORED_VARIABLES
-        }
+        if self.settings:
+            with temporary_folder() as project:
+                files.write_atomically(project / "pyproject.toml", self.settings.encode())
+                uv = replace(self, settings=None)
+                return uv.run(f"--project={project}", *arguments, listener=listener)
+        own = {**dict.fromkeys(_IGNORED_VARIABLES, ""), **self.variables, "UV_NO_WRAP": "1"}
+        variables = {name: text for name, text in (os.environ | own).items() if own.get(name) != ""}
         said = []
         debug.log.debug("uv %s", without_credentials(" ".join(map(str, arguments))))
         try:
@@ -63,7 +107,7 @@ class Uv:
                     stdout=output,
                     stderr=subprocess.PIPE,
                     cwd=self.folder,
-                    env={**inherited, **self.variables, "UV_NO_WRAP": "1"},
+                    env=variables,
                     encoding="utf-8",
                     errors="replace",
                 ) as process,
@@ -96,12 +140,12 @@ def _failure(said: list[str], status: int) -> TorchcrashError:
     refused = _REFUSED.match(text)
     # A build's own output may say anything, such as that it could not fetch something.
     if _UNREACHABLE.search(text.partition("The build backend returned")[0]):
-        return TorchcrashError(
-            "Cannot reach the package index. Check its URL and the network."
-            f" uv said: {_brief(lines)}"
-        )
+        advice = "Cannot reach the package index. Check its URL and the network."
+        return Unreachable(f"{advice} uv said: {_brief(lines)}", text)
     if refused:
-        return Uninstallable(_brief(lines[1:] if text.startswith("No solution") else lines))
+        return Uninstallable(_brief(lines[1:] if text.startswith("No solution") else lines), text)
+    if text.startswith("Required uv version"):
+        return OtherUvRequired(f"uv failed: {_brief(lines)}")
     return TorchcrashError(f"uv failed: {_brief(lines) or f'status {status}'}")
 
 

@@ -10,10 +10,10 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from pytest_torchcrash import debug
+from pytest_torchcrash import debug, redaction
 from pytest_torchcrash.capture.job import require_posix
 from pytest_torchcrash.catalog import project
-from pytest_torchcrash.environments import packages, project_requirements, request, sources
+from pytest_torchcrash.environments import packages, project_requirements, request
 from pytest_torchcrash.environments.builder import Builder, Progress
 from pytest_torchcrash.environments.index import Index
 from pytest_torchcrash.environments.interpreter import BrokenTorch, Interpreter, prepare_interpreter
@@ -117,15 +117,20 @@ class Targets:
         config, options = self._config, self._options
         holds = contextlib.ExitStack()
         config.add_cleanup(holds.close)
-        own = project_requirements.read(options.requirements)
-        for line in own.left_out:
-            told.note(line)
-        index = Index(
-            sources.read(config.invocation_params.dir, options.index, own.places), "torch"
+        own = project_requirements.read(
+            options.requirements,
+            config.invocation_params.dir,
+            options.index,
+            keeps_torch=FROM_REQUIREMENTS in options.torches,
         )
+        for line in own.source.notes:
+            told.note(line)
+        index = Index(own.source, "torch")
         builder = Builder(index, told, holds)
         found = list(script_discovery.scripts_to_run(config, options.out))
-        groups = {os.path.realpath(each.path): request.group(each, "torch") for each in found}
+        groups = {
+            os.path.realpath(each.path): request.group(each, "torch", own.names) for each in found
+        }
         around = functools.partial(
             EnvironmentRequest,
             "torch",
@@ -146,13 +151,10 @@ class Targets:
         # Every version is checked before the first download. A cached one needs no index.
         builds: dict[str, Callable[[], str]] = {}
         for label, written in options.torches.items():
-            if label == FROM_REQUIREMENTS:
-                version = request.release_for(own.requirements, index)
-            else:
-                version = request.version(written)
-            if not (version and builder.cached(around(version).with_project(own.requirements))):
+            version = own.release if label == FROM_REQUIREMENTS else request.version(written)
+            if not (version and builder.cached(around(version).with_project(own))):
                 version = index.release(version)
-            wanted = around(version).with_project(own.requirements)
+            wanted = around(version).with_project(own)
             builds[label] = functools.partial(build, label, wanted)
         return builds
 
@@ -175,4 +177,4 @@ class Targets:
             if not (why := self._known.refusals.get(item.result.target, {}).get(path)):
                 raise
             item.result = replace(item.result, reason=f"{item.result.reason}. uv said: {why}")
-        pytest.skip(text.inert(item.result.reason or ""))
+        pytest.skip(text.inert(redaction.printed(item.result.reason or "")))

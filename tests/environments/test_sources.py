@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 
 import pytest
@@ -6,12 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from package_index import PackageIndex, default_index, wheel
 
-from pytest_torchcrash.environments import settings, sources
+from pytest_torchcrash.catalog import scripts
+from pytest_torchcrash.environments import sources
 from pytest_torchcrash.environments.index import Index
 from pytest_torchcrash.environments.uv import without_credentials
 from pytest_torchcrash.errors import TorchcrashError
 
-from support import write
+from support import ROOT, write
 
 index = pytest.fixture(default_index, name="index")
 pytestmark = pytest.mark.usefixtures("index")
@@ -32,7 +32,9 @@ def other(index):
 
 def test_pips_index_is_used_where_uv_names_none(index, other, monkeypatch):
     monkeypatch.setenv("PIP_INDEX_URL", other.url)
-    assert newest() == "1"
+    source = sources.read(Path.cwd())
+    assert str(Index(source, "torch").release(None)) == "1"
+    assert source.notes == (f"pip's index {other.url} is not used: uv's settings name another.",)
     monkeypatch.delenv("UV_DEFAULT_INDEX")
     assert newest() == "2"
 
@@ -72,27 +74,34 @@ def test_pips_folders_serve_without_any_index(index, other, monkeypatch, tmp_pat
     assert newest() == "0.5"
 
 
-def test_pips_layers_override_each_other_in_pips_order(monkeypatch, tmp_path):
-    monkeypatch.delenv("PIP_CONFIG_FILE")
-    monkeypatch.setenv("XDG_CONFIG_DIRS", str(tmp_path / "system"))
-    monkeypatch.setattr(sys, "prefix", str(tmp_path / "site"))
-    write(tmp_path / "system/pip/pip.conf", "[global]\na = system\nb = system\n[install]\nc = 1")
-    write(tmp_path / "config/pip/pip.conf", "[global]\nb = user\nc = 2\nd = user\n[list]\na = 3")
-    write(tmp_path / "site/pip.conf", "[global]\nd = site\nan_e = site")
-    monkeypatch.setenv("PIP_AN_E", "variable")
-    found = settings.of_pip()
-    assert [found[key] for key in ("a", "b", "c", "d", "an-e")] == [
-        *("system", "user", "1", "site", "variable")
-    ]
+def test_pips_files_are_read_by_pip_and_its_install_section_wins(index, other, monkeypatch):
+    text = f"[install]\nindex-url = {other.url}\n[global]\nindex-url = {index.url}\nquiet = 2"
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(write(Path("pip.conf"), text)))
+    monkeypatch.delenv("UV_DEFAULT_INDEX")
+    assert newest() == "2"
 
 
-def test_a_damaged_pip_conf_is_named_and_not_quoted(monkeypatch, tmp_path):
+def test_a_damaged_pip_conf_is_refused_and_not_quoted(monkeypatch, tmp_path):
     path = write(tmp_path / "pip.conf", "index-url = http://me:hunter2@127.0.0.1/simple")
     monkeypatch.setenv("PIP_CONFIG_FILE", str(path))
-    with pytest.raises(
-        TorchcrashError, match=r"pip\.conf: pip's settings are not a valid INI file\.$"
-    ):
+    with pytest.raises(TorchcrashError, match="pip cannot read its settings") as raised:
         sources.read(tmp_path)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_setting_that_chooses_other_files_gets_another_environment(monkeypatch, tmp_path):
+    monkeypatch.delenv("UV_NO_CONFIG")
+    fingerprints = set()
+    for line in ("", "no-progress = true", 'exclude-newer = "2020-01-01T00:00:00Z"'):
+        write(tmp_path / "uv.toml", line)
+        fingerprints.add(sources.read(tmp_path).fingerprint)
+    assert len(fingerprints) == 2
+
+
+def test_all_that_the_bundled_scripts_need_is_known_to_be_public():
+    paths = (ROOT / "repros").glob("*/*.py")
+    names = {each.name for path in paths for each in scripts.load(path).dependencies}
+    assert [name for name in names if not sources.PUBLIC.fullmatch(name)] == []
 
 
 def test_a_new_token_keeps_the_cache_and_another_index_does_not(tmp_path):

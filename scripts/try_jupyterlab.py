@@ -127,7 +127,7 @@ def main(screenshots):
                 page.screenshot(path=screenshots / "last.png")
                 browser.close()
         wait_for(lambda: not list(home.glob("TMPDIR/torchcrash*")))
-        assert len(list(results.iterdir())) == 1
+        assert len(list(results.glob("*/"))) == 1
     print(f"All is as it should be. The screenshots are in {screenshots}.")
 
 

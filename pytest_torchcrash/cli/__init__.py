@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from pytest_torchcrash import __version__, debug
+from pytest_torchcrash import __version__
 from pytest_torchcrash.cli.messages import fail
 from pytest_torchcrash.errors import TorchcrashError
 
@@ -58,4 +58,6 @@ class _Commands(click.Group):
 def main(verbose: bool) -> None:
     """Find out which process of a PyTorch job died first, of what, and where."""
     if verbose:
-        debug.show(sys.stderr)
+        from pytest_torchcrash import redaction  # slow to import
+
+        redaction.show_debug_log(sys.stderr)

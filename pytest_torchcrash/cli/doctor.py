@@ -6,10 +6,9 @@ from pathlib import Path
 
 import click
 
-from pytest_torchcrash.cli.messages import say
+from pytest_torchcrash.cli import messages
 from pytest_torchcrash.environments import doctor as checks
 from pytest_torchcrash.environments import inspection
-from pytest_torchcrash.report import text
 
 
 @click.command(short_help="Look for what is amiss in an environment.")
@@ -29,11 +28,13 @@ def doctor(python: str, as_json: bool) -> None:
     python = inspection.locate(python, Path.cwd())
     installed = checks.survey(python, {})
     if not installed.torch_folder and "torch" not in installed.packages:
-        say(f"torchcrash: {python} has no torch. Name another interpreter with --python PATH.")
+        messages.say(
+            f"torchcrash: {python} has no torch. Name another interpreter with --python PATH."
+        )
     found = checks.examine(installed)
     if as_json:
         listed = [{"id": each.id, "detail": each.detail} for each in found]
-        click.echo(json.dumps({"findings": listed}, indent=2))
+        messages.show_json(json.dumps({"findings": listed}))
         return
     for each in found:
-        click.echo(f"warning: {each.id}: {text.inert(each.detail)}")
+        messages.show(f"warning: {each.id}: {each.detail}")

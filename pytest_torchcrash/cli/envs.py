@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
+from pytest_torchcrash.cli import messages
 from pytest_torchcrash.environments import cache
 from pytest_torchcrash.errors import TorchcrashError, suggestion
-from pytest_torchcrash.report import text
 from pytest_torchcrash.report.terminal import environments
 
 _ALL = "all"
@@ -23,16 +23,16 @@ _ALL = "all"
 def envs(names: tuple[str, ...]) -> None:
     """List or remove the environments that --torchcrash-torch has built."""
     if not names:
-        click.echo(environments.listing(cache.environments(), cache.root()))
+        messages.show(environments.listing(cache.environments(), cache.root()))
         return
     busy, chosen = [], dict.fromkeys([each for name in names for each in _named(name)])
     for folder in chosen:
         if cache.remove(folder):
-            click.echo(text.inert(f"Removed {folder.name}"))
+            messages.show(f"Removed {folder.name}")
         else:
             busy.append(folder.name)
     if len(chosen) > len(busy):
-        click.echo("The packages stay in uv's cache, and on the disk, until `uv cache clean`.")
+        messages.show("The packages stay in uv's cache, and on the disk, until `uv cache clean`.")
     if busy:
         raise TorchcrashError(f"Not removed, because a run is using it: {', '.join(busy)}.")
 

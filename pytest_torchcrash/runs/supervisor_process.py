@@ -122,8 +122,10 @@ def _serve(parent: int, log: int | None = None) -> None:
     if os.getppid() != parent or not (line := orders.readline()):
         return
     if log is not None:
+        from pytest_torchcrash import redaction  # slow to import
+
         os.set_inheritable(log, False)
-        debug.show(open(log, "w", encoding="ascii"))  # noqa: SIM115
+        redaction.show_debug_log(open(log, "w", encoding="ascii"))  # noqa: SIM115
     job = msgspec.convert(json.loads(line), Job)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # It starts as the warm-up does: after the supervisor has forked, and has blocked its signals.

@@ -35,10 +35,12 @@ def test_a_log_that_is_emptied_by_a_rotation_is_followed(tmp_path):
     assert only_record(tmp_path).output.endswith("999\n1000\nlast\n")
 
 
-def test_the_end_of_a_flood_into_a_file_is_in_the_record(tmp_path):
+@pytest.mark.parametrize("redirect", [">", ">>"])
+def test_the_end_of_a_flood_into_a_file_is_in_the_record(tmp_path, redirect):
     job = "yes step | head -c 40000000; echo last"
-    call("sh", "-c", '"$@" >job.log', "sh", *RUN, "sh", "-c", job, cwd=tmp_path)
+    call("sh", "-c", f'"$@" {redirect}job.log', "sh", *RUN, "sh", "-c", job, cwd=tmp_path)
     assert only_record(tmp_path).output.endswith("step\nlast\n")
+    assert (tmp_path / "job.log").stat().st_size == 40000005
     (tmp_path / "job.log").unlink()
 
 

@@ -1,6 +1,7 @@
 """The relay process: it passes the output on, and keeps what the record needs."""
 
 import json
+import math
 import os
 import select
 import signal
@@ -30,7 +31,7 @@ _CHUNK = 1 << 16
 _TICK_SECONDS = 0.02  # neither a file nor a terminal's modes can be waited for
 _SLOW_TICK_SECONDS = 0.5
 _CATCH_UP_SECONDS = 0.1
-_COPY_SECONDS = 10.0  # the log's file system may hang
+_COPY_SECONDS = 10.0  # with nothing copied: the log's file system may hang
 _HOLD_SECONDS = 1.0  # for the rest of a line
 
 
@@ -132,7 +133,7 @@ class RelayProcess:
         return False
 
     def _conclude(self) -> None:
-        self._await_copies(_COPY_SECONDS)
+        self._await_copies(math.inf)
         self._catch_up(chunks=MIB // _CHUNK)  # all that a pipe can hold
         for file in self._files:
             if skipped := file.skip_to_last(4 * MIB):
@@ -158,16 +159,18 @@ class RelayProcess:
 
     def _await_copies(self, seconds: float) -> None:
         """Until the log has all that the job has written to a file of its own."""
-        give_up = time.monotonic() + seconds
+        last_read = time.monotonic()
+        give_up = last_read + seconds
         owed = [
             (each, each.own_file, each.own_file.size) for each in self._channels if each.own_file
         ]
         for channel, file, size in owed:
             while channel in self._channels and not file.has_copied(size):
-                if time.monotonic() > give_up:
+                if time.monotonic() > min(give_up, last_read + _COPY_SECONDS):
                     return
                 if select.select([channel.source], [], [], 0.001)[0]:
                     self._read(channel)
+                    last_read = time.monotonic()
 
     def _catch_up(self, chunks: int) -> None:
         """Read what the job has written, also if the reader has paused. It may have crashed."""

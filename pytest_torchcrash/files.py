@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_torchcrash import debug, encoding
 from pytest_torchcrash.errors import TorchcrashError, reason
 
-RESULTS_FOLDER = "torchcrash-results"
+RESULTS_FOLDER, RESULTS_FILE, PAGE_FILE = "torchcrash-results", "results.json", "report.html"
 IGNORE_FILE = ".gitignore"
 _IGNORE_ALL = b"# Made by torchcrash. Records are not redacted, so they stay out of git.\n*\n"
 _DEFAULT_ACL = "system.posix_acl_default"
@@ -100,7 +100,7 @@ def write_output(
     Either `data` has `SEAL` in it, or `is_ours` knows our files by their content.
     """
     check_output(path, is_ours)
-    write_atomically(path, _sealed(data) if is_ours is is_sealed else data, private)
+    write_atomically(path, _sealed(data), private)
 
 
 def private_mode(folder: Path) -> int:
@@ -127,9 +127,18 @@ def results_folder(path: Path) -> Path:
         _make_private_folder(path)
         is_new = True
     writable_folder(path)
-    if is_new or path.name == RESULTS_FOLDER:
+    if is_new or _is_the_default_folder(path):
         ignore_in_git(path)
     return path
+
+
+def _is_the_default_folder(path: Path) -> bool:
+    """As a job script's `mkdir` leaves it, or a release that wrote no file for git."""
+    if path.name != RESULTS_FOLDER or path.is_symlink():
+        return False
+    with debug.ignoring(OSError), os.scandir(path) as entries:
+        return all(each.is_dir() or each.name in (RESULTS_FILE, PAGE_FILE) for each in entries)
+    return False
 
 
 def _make_private_folder(path: Path) -> None:

@@ -100,6 +100,12 @@ def test_the_default_folder_of_an_earlier_release_becomes_ignored(tmp_path):
     assert untracked(tmp_path) == []
 
 
+def test_a_default_folder_with_a_file_of_the_users_is_not_ignored_whole(tmp_path):
+    (files.writable_folder(tmp_path / "torchcrash-results") / "notes.txt").touch()
+    a_record_in(tmp_path / "torchcrash-results")
+    assert untracked(tmp_path) == ["torchcrash-results/notes.txt"]
+
+
 def test_an_ignore_file_of_the_users_is_kept(tmp_path):
     own = files.writable_folder(tmp_path / "torchcrash-results") / ".gitignore"
     own.write_text("*.log\n")

@@ -8,6 +8,7 @@ from pathlib import Path
 from pytest_torchcrash import files, redaction
 from pytest_torchcrash.catalog import modes
 from pytest_torchcrash.errors import TorchcrashError, reason
+from pytest_torchcrash.files import PAGE_FILE
 from pytest_torchcrash.plugin.options import shown
 from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import Target
@@ -18,7 +19,6 @@ from pytest_torchcrash.runs.script_run import REPORT_FILE
 from pytest_torchcrash.suite.health import RestOfRun
 from pytest_torchcrash.suite.results import FORMAT_VERSION, Results, ScriptResult
 
-PAGE_FILE = "report.html"
 _JOB_SUMMARY = "GITHUB_STEP_SUMMARY"
 
 

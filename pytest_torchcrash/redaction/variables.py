@@ -50,7 +50,7 @@ def _public(variable: LocalValue) -> str | None:
         is_harmless = _is_short(digits) or _is_a_limit(digits)
         return value if is_harmless else f"{sign}<{len(digits)} digits>"
     if found := _FLOAT.fullmatch(value):
-        is_harmless = _is_short(found[1].replace(".", ""))
+        is_harmless = _is_short(found[1].removesuffix(".0").replace(".", ""))
         return value if is_harmless else f"{float(value):#.{_ROUNDED_DIGITS}g}"
     return value if _OTHER_NUMBER.fullmatch(value) else None
 

@@ -15,7 +15,7 @@ from pytest_torchcrash.record.model import Outcome, Role, Target
 from pytest_torchcrash.record.versioned import FileFormat
 from pytest_torchcrash.runs.rates import Rate
 
-RESULTS_FILE = "results.json"
+RESULTS_FILE = files.RESULTS_FILE
 FORMAT_VERSION = 1
 
 LIMIT_MIB = 16

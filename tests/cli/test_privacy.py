@@ -193,13 +193,14 @@ def test_a_report_holds_only_the_runs_that_it_is_about(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.md", "a.html", "a.zip"])
-def test_a_report_replaces_our_own_and_never_the_users(tmp_path, name):
+def test_a_report_replaces_our_own_and_never_one_that_was_edited(tmp_path, name):
     saved(tmp_path, "run", record_of(died(1, "SIGSEGV")))
     command = ["report", "run", "--out", name]
     assert [torchcrash(*command, cwd=tmp_path).returncode for _ in range(2)] == [0, 0]
-    (tmp_path / name).write_text("mine")
+    edited = (tmp_path / name).read_bytes().replace(b"e", b"E", 1)
+    (tmp_path / name).write_bytes(edited)
     done = torchcrash(*command, cwd=tmp_path)
-    assert (done.returncode, (tmp_path / name).read_text()) == (2, "mine")
+    assert (done.returncode, (tmp_path / name).read_bytes()) == (2, edited)
     assert done.stderr.startswith(f"torchcrash: {name}: torchcrash did not write it")
 
 

@@ -120,7 +120,7 @@ def test_a_crash_shows_under_its_cell_and_once_more_with_the_next(notebook):
     notebook.start(JPY_SESSION_NAME=path)
     assert notebook.run("import pytest_torchcrash") == "ModuleNotFoundError"
     notebook.run("import ctypes\ndef read():\n    return ctypes.string_at(0)  # größe")
-    under_cell = notebook.crash("x = 1\nread()")
+    under_cell = notebook.crash("x, patient = 1, 'Roe' * 2\nread()")
     assert re.findall(r"^ +(\w+=.*)", under_cell, re.MULTILINE) == ["x=1"]
     assert notebook.manager.provisioner.process.returncode == 128 + signal.SIGSEGV
 

@@ -13,7 +13,8 @@ def shown(value, is_file=False, detail=Detail.PUBLIC):
 
 
 @pytest.mark.parametrize(
-    "value", [4181, -999_999, 2_500_000, 2**31 - 1, -(2**63), 0.25, 1e-05, 1e30, True, float("nan")]
+    "value",
+    [4181, -999_999, 2_500_000, 2**31 - 1, -(2**63), 123456.0, 1e-05, 1e30, True, float("nan")],
 )
 def test_short_round_and_limit_numbers_stay(value):
     assert shown(repr(value)) == repr(value)

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 import markupsafe
 
-from pytest_torchcrash import __version__
+from pytest_torchcrash import __version__, files
 from pytest_torchcrash.report import overview, probes, sources, text
 from pytest_torchcrash.report.contents import Contents
 from pytest_torchcrash.report.html import story, threads, timeline
@@ -15,7 +15,10 @@ from pytest_torchcrash.report.terminal import suite_summary
 
 MAX_RUNS = 300
 _OUTPUT_LINES = 1000
-_FOOTER, _FOOTER_BYTES = re.compile(rb"<footer>\s*Made with pytest-torchcrash "), 1024
+# Release 0.1.0 wrote no seal, and its page lies where the next suite writes its own.
+_UNSEALED_END = re.compile(
+    rb"<footer>Made with pytest-torchcrash 0\.1\.0\. .*\n</main>\n</body>\s*</html>\s*\Z"
+)
 
 
 def _inert(value: Any) -> Any:
@@ -45,13 +48,14 @@ def _template() -> jinja2.Template:
         threads=threads,
         timeline=timeline,
         last_lines=functools.partial(text.last_lines, count=_OUTPUT_LINES),
+        seal=files.SEAL,
         version=__version__,
     )
     return environment.get_template("page.html")
 
 
 def is_ours(page: bytes) -> bool:
-    return bool(_FOOTER.search(page[-_FOOTER_BYTES:]))
+    return files.is_sealed(page) or bool(_UNSEALED_END.search(page))
 
 
 def render(report: Contents) -> str:

@@ -17,7 +17,8 @@ class LogFile:
     """After a `problem` it writes no more until the end, so that the record gets the room."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        record_folder.restore(path.parent)
+        self._path, self._mode = path, files.private_mode(path.parent)
         self._kept = HeadAndTail(4 * MIB, 4 * MIB)
         self._stale_since: float | None = None
         self.problem: str | None = None
@@ -44,8 +45,7 @@ class LogFile:
         """Replace what follows `position`, which is within the head."""
         try:
             record_folder.restore(self._path.parent)
-            mode = files.private_mode(self._path.parent)
-            with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+            with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, self._mode), "wb") as file:
                 size = file.seek(0, os.SEEK_END)
                 file.seek(min(size, position))
                 file.write(self._kept.head[size:position] + data)

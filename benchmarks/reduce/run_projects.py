@@ -1,6 +1,6 @@
 """Reduce each project in projects/, and check the result in an empty folder.
 
-    python benchmarks/reduce/run_projects.py [--python PATH] [NAME...]
+    python benchmarks/reduce/run_projects.py [--python PATH] [--uncontained] [NAME...]
 
 A result holds if the project is unchanged, and the script crashes with the project's signature in
 a folder that has only the files which its comments name.
@@ -50,13 +50,13 @@ def processor_seconds():
     return usage.ru_utime + usage.ru_stime
 
 
-def measure(name, python, scratch):
+def measure(name, python, options, scratch):
     project = shutil.copytree(PROJECTS / name, scratch / "project")
     if (project / "build.py").exists():
         subprocess.run([python, "build.py"], cwd=project, check=True)
     command, out = [python, *STARTS[name], *OPTIONS], scratch / "out/repro.py"
     before, began, used = contents(project), time.monotonic(), processor_seconds()
-    reduce = [TORCHCRASH, "reduce", "--out", out, "--", *command]
+    reduce = [TORCHCRASH, "reduce", *options, "--out", out, "--", *command]
     said = subprocess.run(reduce, cwd=project, check=True, stdout=subprocess.PIPE, text=True).stdout
     seconds, used = time.monotonic() - began, processor_seconds() - used
     is_unchanged = contents(project) == before
@@ -86,11 +86,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(STARTS))
     parser.add_argument("--python", default=sys.executable)
+    parser.add_argument("--uncontained", action="store_true")
     arguments = parser.parse_args()
+    options = ["--uncontained"] if arguments.uncontained else []
     results = []
     for name in arguments.names or STARTS:
         with tempfile.TemporaryDirectory() as scratch:
-            results.append(measure(name, arguments.python, Path(scratch)))
+            results.append(measure(name, arguments.python, options, Path(scratch)))
     sys.exit(not all(results))
 
 

@@ -9,6 +9,7 @@ from pytest_torchcrash.redaction import credentials
 from pytest_torchcrash.redaction.spans import Category
 
 _ESCAPE_OR_CHARACTER = re.compile(r"\\(?:u\w{4}|x\w\w|.)|[^\W_]")
+_LITERAL = re.compile(r"""(?s)#[^\n]*|("{3}|'{3}|"|')(?:\\.|(?!\1)[^\\])*\1""")
 _SHORTEST = 4  # anything shorter stands in other words by chance
 
 
@@ -54,6 +55,3 @@ def _hide_in_code(value: str, code: str) -> str:
     if not value.isidentifier():
         return code.replace(value, mask(value))
     return _LITERAL.sub(lambda found: found[0].replace(value, mask(value)), code)
-
-
-_LITERAL = re.compile(r"""(?s)#[^\n]*|("{3}|'{3}|"|')(?:\\.|(?!\1).)*\1""")

@@ -30,9 +30,8 @@ def project(tmp_path, monkeypatch):
     return tmp_path / "project"
 
 
-def reduce(*words, out="../out/small.py", options=()):
-    arguments = ["reduce", *options, "--out", out, "--", *words]
-    return CliRunner().invoke(main, arguments, catch_exceptions=False)
+def reduce(*words, out="../out/small.py"):
+    return CliRunner().invoke(main, ["reduce", "--out", out, "--", *words], catch_exceptions=False)
 
 
 def outcome(project, done):
@@ -108,15 +107,6 @@ def test_no_secret_of_a_config_the_command_or_the_code_is_written_or_printed(pro
     variables = {"TMPDIR": str(project.parent)}
     again = call(sys.executable, "small.py", cwd=project / "../out", variables=variables)
     assert again.stderr.endswith("KeyError: ('adam', 26)\n")
-
-
-def test_uncontained_modules_are_reduced_and_their_files_are_not_altered(project):
-    main_code = write(project / "main.py", "__import__(chr(109)).go(__import__('sys').argv)")
-    model = write(project / "m.py", code := "import os\nunused = 1\ngo = lambda _: os.abort()")
-    outcome(project, reduce(sys.executable, "main.py", options=["--uncontained"]))
-    assert (model.read_text(), sorted(project.glob("*.py"))) == (code, [model, main_code])
-    (reduced,) = project.glob("../out/torchcrash-results/*/m.py")
-    assert "unused" not in reduced.read_text()
 
 
 def test_out_may_not_be_a_module_of_the_project(project):

@@ -1,5 +1,6 @@
 """Whole reductions of commands. They take minutes, so only scripts/test-reduce runs them."""
 
+import json
 import os
 import re
 import signal
@@ -88,6 +89,24 @@ def test_modules_that_are_found_by_name_are_reduced_one_by_one(reduce):
     assert "# Needs src/app/__init__.py, src/app/main.py, src/app/model.py in the current" in text
     assert "unused" not in (folder / "src/app/model.py").read_text()
     assert call(PYTHON, "small.py", cwd=folder).returncode == -signal.SIGABRT
+
+
+def test_a_long_config_lies_beside_the_record_without_its_secrets(reduce):
+    settings = {"api_key": "9f8e7d6c5b4a39281706", "steps": [1] * 500}
+    code = "raise KeyError(open('a.json').read().count(', 1'))"
+    text, folder = reduce({"a.json": json.dumps(settings), "train.py": code}, PYTHON, "train.py")
+    assert "# Needs a.json in the current" in text
+    assert json.loads((folder / "a.json").read_text()) == settings | {"api_key": "x" * 20}
+
+
+def test_uncontained_modules_are_reduced_and_their_files_are_not_altered(tmp_path):
+    project, code = tmp_path / "project", "import os\nunused = 1\ngo = lambda: os.abort()"
+    files = [write(project / "m.py", code), write(project / "main.py", "__import__(chr(109)).go()")]
+    words = ["reduce", "--uncontained", "--out", "../small.py", "--", PYTHON, "main.py"]
+    assert torchcrash(*words, cwd=project).returncode == 0
+    assert (files[0].read_text(), sorted(project.glob("*.py"))) == (code, files)
+    (reduced,) = tmp_path.glob("torchcrash-results/*/m.py")
+    assert "unused" not in reduced.read_text()
 
 
 def test_a_rank_that_fails_outside_an_operator_keeps_its_launcher(reduce):

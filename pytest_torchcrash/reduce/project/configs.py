@@ -75,8 +75,7 @@ def _values(file: str, text: str) -> list[_Value]:
 
 
 def _with_masks(texts: Mapping[str, str], values: list[_Value]) -> dict[str, str]:
-    changed = dict(texts)
+    changed = {file: list(text) for file, text in texts.items()}
     for file, start, end in values:
-        text = changed[file]
-        changed[file] = text[:start] + secrets.mask(text[start:end]) + text[end:]
-    return changed
+        changed[file][start:end] = secrets.mask(texts[file][start:end])
+    return {file: "".join(characters) for file, characters in changed.items()}

@@ -13,6 +13,7 @@ from pytest_torchcrash.reduce.first_runs import FirstRuns
 from pytest_torchcrash.reduce.project import configs
 from pytest_torchcrash.reduce.project.running import ProjectRunner
 from pytest_torchcrash.reduce.runner import DraftRun
+from pytest_torchcrash.reduce.secrets import KnownSecrets
 
 _MAX_NAMED = 20
 _FLAKY_TRIES = 6
@@ -53,36 +54,44 @@ def isolate(runner: ProjectRunner, found: FirstRuns, text: str) -> Isolated:
     size = sum(map(result.size_of, wanted.values()))
     if wanted and size <= result.LIMIT_BYTES and (alone := fails(wanted)):
         outside = _outside(alone, root)
-        settings = _short_settings(wanted)
-        if settings:
-            settings = configs.masked(settings, lambda trial: bool(fails(trial)))
-        if settings and all(runner.secrets.hide(each) == each for each in settings.values()):
-            whole = _with_files_inside(text, settings)
+        texts = configs.read(root, [name for name in wanted if name not in files])
+        masked = configs.masked(texts, lambda trial: bool(fails({**wanted, **trial})))
+        if masked and masked.keys() == wanted.keys() and _fits_inside(masked, runner.secrets):
+            whole = _with_files_inside(text, masked)
             if fails({}, whole):
                 return Isolated(whole, needs + outside, {})
+        changed = {name: each for name, each in (masked or {}).items() if each != texts[name]}
+        wanted |= changed
+        hidden = _without_secrets({**texts, **_texts_of(wanted)}, runner.secrets)
+        if hidden and fails({**wanted, **hidden}):
+            wanted |= hidden
+        elif hidden:
+            needs.append(f"secrets that are in {_listed(hidden)}. Do not share those")
         runner.files = dict(wanted)
         needs.append(f"{_listed(wanted)} in the current folder, from beside the record")
         return Isolated(text, needs + outside, wanted)
     runner.is_alone, runner.files = False, files
     opened = f", where it opens {_listed(wanted)}" if wanted else ""
     needs.append(f"to be run in the project's folder{opened}")
-    reduced = {name: each for name, each in wanted.items() if isinstance(each, str)}
-    return Isolated(text, needs, reduced)
+    reduced = _texts_of(wanted)
+    return Isolated(text, needs, reduced | _without_secrets(reduced, runner.secrets))
 
 
-def _short_settings(wanted: Files) -> Mapping[str, str] | None:
-    """Their texts, if these are a few short config files."""
-    if len(wanted) > _MAX_INSIDE:
-        return None
-    texts = {}
-    for name, path in wanted.items():
-        if not isinstance(path, Path) or path.suffix not in configs.SUFFIXES:
-            return None
-        content = path.read_bytes() if path.stat().st_size <= _MAX_INSIDE_BYTES else None
-        if content is None or not content.isascii():
-            return None
-        texts[name] = content.decode()
-    return texts
+def _fits_inside(settings: Mapping[str, str], secrets: KnownSecrets) -> bool:
+    """Whether these are a few short files, and none has a secret."""
+    if len(settings) > _MAX_INSIDE or _without_secrets(settings, secrets):
+        return False
+    return all(len(each) <= _MAX_INSIDE_BYTES and each.isascii() for each in settings.values())
+
+
+def _without_secrets(texts: Mapping[str, str], secrets: KnownSecrets) -> dict[str, str]:
+    """Only the files that had one."""
+    hidden = {name: secrets.hide(each, name.endswith(".py")) for name, each in texts.items()}
+    return {name: each for name, each in hidden.items() if each != texts[name]}
+
+
+def _texts_of(given: Files) -> dict[str, str]:
+    return {name: each for name, each in given.items() if isinstance(each, str)}
 
 
 def _with_files_inside(text: str, settings: Mapping[str, str]) -> str:

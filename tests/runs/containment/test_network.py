@@ -30,7 +30,8 @@ CONTAINS = """
 
 
 @pytest.fixture
-def isolated(tmp_path):
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # it is root in there, and root's leases are closed
     if not shutil.which("unshare") or call("unshare", "-rn", "true").returncode:
         pytest.skip("needs a network namespace")
     server = Path(__file__).with_name("in_own_network.py")

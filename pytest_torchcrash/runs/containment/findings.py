@@ -5,6 +5,8 @@ from pathlib import Path
 
 import msgspec
 
+from pytest_torchcrash.errors import TorchcrashError, reason
+
 _FILE = "findings.json"
 
 
@@ -22,7 +24,14 @@ class GuardFindings(msgspec.Struct):
 
 def save(findings: GuardFindings, store: str) -> None:
     # The standard encoder, because paths need not be UTF-8.
-    Path(store, _FILE).write_text(json.dumps(msgspec.to_builtins(findings)))
+    text = json.dumps(msgspec.to_builtins(findings))
+    try:
+        Path(store, _FILE).write_text(text)
+    except OSError as error:
+        raise TorchcrashError(
+            f"{Path(store).parent} cannot take what the job writes: {reason(error)}."
+            " Set TMPDIR to a folder with more room."
+        ) from None
 
 
 def load(store: str) -> GuardFindings:

@@ -73,7 +73,8 @@ class CallGuard:
         return system_calls.filter_program()
 
     def rulesets(self) -> list[int]:
-        return landlock.rulesets([self._files.store, self._files.memory_store, *self._files.kept])
+        files = self._files
+        return landlock.rulesets([files.store, files.memory_store, *files.kept], self._offline)
 
     def on_entry(self, tid: int) -> None:
         if (registers := ptrace.register_set(tid)) is None:

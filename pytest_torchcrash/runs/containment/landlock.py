@@ -12,11 +12,15 @@ _CREATE_RULESET, _ADD_RULE = 444, 445
 _VERSION, _PATH_BENEATH = 1, 1
 _WRITE_FILE, _REFER, _TRUNCATE = 1 << 1, 1 << 13, 1 << 14
 _MAKE_AND_REMOVE = 0x1FF0  # from LANDLOCK_ACCESS_FS_REMOVE_DIR to MAKE_SYM
+_SCOPE_SIGNAL = 1 << 1
 _FOLDERS_OF_FILES = ("shm", "mqueue", "hugepages")
 
 
-def rulesets(folders: Iterable[str]) -> list[int]:
-    """One that allows changes in `folders` and writes to devices, if this kernel has Landlock."""
+def rulesets(folders: Iterable[str], is_altered: bool) -> list[int]:
+    """One that allows changes in `folders` and writes to devices, if this kernel has Landlock.
+
+    Code that `is_altered` may also signal only its own processes.
+    """
     try:
         version = system_call(_CREATE_RULESET, None, 0, _VERSION)
     except OSError as error:
@@ -27,7 +31,9 @@ def rulesets(folders: Iterable[str]) -> list[int]:
         changes |= _REFER
     if version >= 3:
         changes |= _TRUNCATE
-    ruleset = system_call(_CREATE_RULESET, struct.pack("Q", changes), 8, 0)
+    scopes = _SCOPE_SIGNAL if is_altered and version >= 6 else 0
+    attributes = struct.pack("3Q", changes, 0, scopes)  # an older kernel accepts the zeros
+    ruleset = system_call(_CREATE_RULESET, attributes, len(attributes), 0)
     for folder in folders:
         with debug.ignoring(FileNotFoundError):  # it was for another run, which has ended
             _allow(ruleset, folder, changes)

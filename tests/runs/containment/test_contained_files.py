@@ -10,7 +10,7 @@ import pytest
 
 from pytest_torchcrash.capture.job import Limits
 from pytest_torchcrash.diagnosis import diagnose
-from pytest_torchcrash.runs.containment import file_copy, system_calls
+from pytest_torchcrash.runs.containment import file_copy, landlock, system_calls
 from pytest_torchcrash.runs.containment.session import Containment
 from pytest_torchcrash.runs.start import RunRequest
 
@@ -207,6 +207,29 @@ def test_a_file_that_the_user_may_not_write_to_stays_so(project, python):
     (project / "last.ckpt").chmod(0o444)
     record = python("open('last.ckpt', 'w')")
     assert ("PermissionError" in record.output, record.notes) == (True, ())
+
+
+def test_landlock_alone_keeps_a_file_from_a_write_and_a_process_from_a_signal(project, tmp_path):
+    if not (rulesets := landlock.rulesets([], is_altered=True)):
+        pytest.skip("needs Landlock")
+    os.close(rulesets[0])
+    code = """
+        import os, struct
+        from pytest_torchcrash.injected import confinement
+        from pytest_torchcrash.runs.containment import landlock
+        has_scopes = confinement.system_call(444, None, 0, 1) >= 6
+        confinement.install_filter(struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))  # it allows all
+        confinement.enforce(*landlock.rulesets([], is_altered=True))
+        acts = [lambda: open("last.ckpt", "w"), lambda: os.kill(os.getppid(), 0)]
+        for act in acts[: 1 + has_scopes]:
+            try:
+                act()
+            except PermissionError:
+                continue
+            raise SystemExit("it was allowed")
+    """
+    done = call(sys.executable, write(tmp_path / "job.py", code), cwd=project)
+    assert (done.stderr, (project / "last.ckpt").read_text()) == ("", "trained")
 
 
 def test_only_a_lasting_folder_keeps_what_is_written(python):

@@ -1,9 +1,9 @@
 """What `--torchcrash-all` costs a healthy test suite.
 
-    python benchmarks/whole_suite.py [--runs N] [--suite torch|empty] [-- PYTEST-OPTIONS]
+    python benchmarks/whole_suite.py [--runs N] [--suite NAME] [-- PYTEST-OPTIONS]
 
-The budget is 1.1 times plain pytest, plus one start-up: plain pytest, with the same options, when
-it collects the suite and runs one test. The three commands take turns, and the medians are shown.
+The budget is 1.1 times the CPU time of plain pytest, start-up included. The two commands take
+turns, and the medians are shown.
 """
 
 import argparse
@@ -35,10 +35,7 @@ import pytest
 import torch
 from model import train
 
-def test_first():
-    pass
-
-@pytest.mark.parametrize("width", range(16, 306))
+@pytest.mark.parametrize("width", range(16, 307))
 def test_training(width):
     assert train(width, torch.randn(40, 16, 32)).isfinite()
 
@@ -50,18 +47,18 @@ def test_loader(size):
 EMPTY_TESTS = """
 import pytest
 
-def test_first():
-    pass
-
-@pytest.mark.parametrize("number", range(1999))
+@pytest.mark.parametrize("number", range(2000))
 def test_nothing(number):
     pass
 """
+ONE_TEST = "def test_one(): pass"
 SUITES = {
     "torch": {"conftest.py": "import torch\n", "model.py": MODEL, "test_it.py": TORCH_TESTS},
+    "torch-one": {"conftest.py": "import torch\n", "test_it.py": ONE_TEST},
     "empty": {"test_it.py": EMPTY_TESTS},
+    "empty-one": {"test_it.py": ONE_TEST},
 }
-COMMANDS = {"start-up": ["-k", "test_first"], "plain": [], "--torchcrash-all": ["--torchcrash-all"]}
+COMMANDS = {"plain": [], "--torchcrash-all": ["--torchcrash-all"]}
 
 
 def cpu_seconds() -> float:
@@ -93,12 +90,9 @@ def main() -> None:
         name: [statistics.median(column) for column in zip(*runs, strict=True)]
         for name, runs in times.items()
     }
-    medians["budget"] = [
-        1.1 * plain + start_up
-        for plain, start_up in zip(medians["plain"], medians["start-up"], strict=True)
-    ]
     for name, (wall, cpu) in medians.items():
-        print(f"{name:18}{wall:7.1f} s wall {cpu:7.1f} s CPU")
+        ratio = cpu / medians["plain"][1]
+        print(f"{name:18}{wall:7.2f} s wall {cpu:7.2f} s CPU {ratio:6.2f}×")
 
 
 if __name__ == "__main__":

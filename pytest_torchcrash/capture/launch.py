@@ -9,12 +9,10 @@ from collections.abc import Iterable, Mapping
 from typing import NoReturn
 
 from pytest_torchcrash import debug
+from pytest_torchcrash.capture import seizing
 from pytest_torchcrash.capture.guard import Guard
 from pytest_torchcrash.capture.job import CannotContain, CannotStart, Job
-from pytest_torchcrash.capture.linux import procfs, ptrace
-from pytest_torchcrash.errors import reason
 
-_YAMA = "/proc/sys/kernel/yama/ptrace_scope"
 _NOT_CONFINED = -1  # in place of an errno
 
 
@@ -39,7 +37,9 @@ class Launch:
             _become(job, dict(variables), streams, mask, guard, wait_end, error_end)
         os.close(wait_end)
         os.close(error_end)
-        self.untraced = _trace(self.pid, job)
+        self.untraced: str | None = "ptrace was switched off"
+        if job.ptrace:
+            self.untraced = seizing.trace(self.pid, not job.attached, bool(job.contained))
         if guard and self.untraced:
             raise CannotContain(self.untraced)
 
@@ -59,30 +59,6 @@ class Launch:
             raise CannotStart(f"{self._program}: command not found.", 127)
         if code:
             raise CannotStart(f"{self._program}: cannot run it: {os.strerror(code).lower()}.", 126)
-
-
-def _trace(pid: int, job: Job) -> str | None:
-    if not job.ptrace:
-        return "ptrace was switched off"
-    if not ptrace.IS_LINUX:
-        return "Tracing needs Linux"
-    own = procfs.status(os.getpid())
-    if own.get("Seccomp", "0") != "0" and ptrace.is_fatal():
-        return "ptrace was denied (by a seccomp filter)"
-    try:
-        ptrace.seize(pid, kill_on_exit=not job.attached, filtered=bool(job.contained))
-    except OSError as error:
-        return f"ptrace was denied ({_denied_by(own) or reason(error)})"
-    return None
-
-
-def _denied_by(own_status: dict[str, str]) -> str | None:
-    if own_status.get("TracerPid", "0") != "0":
-        return "another tracer is attached"
-    with debug.ignoring(OSError, ValueError), open(_YAMA) as file:
-        if (scope := int(file.read())) >= 2:
-            return f"Yama's ptrace_scope is {scope}"
-    return "probably by a seccomp filter" if own_status.get("Seccomp", "0") != "0" else None
 
 
 def _confine(guard: Guard) -> bool:

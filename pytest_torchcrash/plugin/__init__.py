@@ -1,5 +1,6 @@
 """The pytest plugin's entry. It declares the options, and loads the rest only when asked."""
 
+import os
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,8 +10,8 @@ import pytest
 if TYPE_CHECKING:
     from pytest_torchcrash.api import Runner
 
-_WHOLE_SUITE = "torchcrash-all"
-_WHOLE_SUITE_INNER = "pytest_torchcrash.plugin.whole_suite.inner"
+_SESSION_VARIABLE = "TORCHCRASH_SESSION"  # as in inner/plan.py
+_ONE_TEST = "torchcrash-one-test"  # as in inner/joining.py
 
 _ALL_HELP = (
     "run the project's ordinary tests in a supervised process, so that a crash or a hang fails one"
@@ -18,7 +19,7 @@ _ALL_HELP = (
 )
 _IDLE_HELP = (
     "under --torchcrash-all, a test without a timeout has hung after so many seconds in which none"
-    " of its processes did anything; 0 for never (default: 60)"
+    " of its processes did anything; 0 for never (default: only a stall is a hang)"
 )
 _CUDA_HELP = (
     "with too few GPUs, 'auto' skips a script and 'require' fails it; 'simulate' runs it on a"
@@ -62,40 +63,51 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("torchcrash_index", _INDEX_HELP)
 
 
-def _whole_suite(config: pytest.Config) -> Any:
-    """The plugin behind --torchcrash-all, unless that is off or this pytest was started by it."""
-    plugins, options = config.pluginmanager, config.known_args_namespace
-    is_inner = plugins.has_plugin(_WHOLE_SUITE_INNER) or hasattr(options, "torchcrash_inner")
-    is_on = getattr(options, "torchcrash_all", False) or config.getoption("torchcrash_all", False)
-    if is_on and not is_inner and not plugins.has_plugin(_WHOLE_SUITE):
-        from pytest_torchcrash.plugin.whole_suite.setup import WholeSuite
-
-        plugins.register(WholeSuite(config), _WHOLE_SUITE)
-    return plugins.get_plugin(_WHOLE_SUITE)
+def _is_supervised(config: pytest.Config) -> bool:
+    """Whether this pytest may have a part in a supervised run."""
+    return _SESSION_VARIABLE in os.environ or vars(config.known_args_namespace).get(
+        "torchcrash_all", False
+    )
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_load_initial_conftests")
-def pytest_before_capture(early_config: pytest.Config) -> Generator[None, object, object]:
-    _whole_suite(early_config)  # it needs the real standard streams
+def pytest_before_capture(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None, object, object]:
+    if _is_supervised(early_config):
+        from pytest_torchcrash.plugin import roles
+
+        roles.before_conftests(early_config, parser, args)
     return (yield)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    if whole_suite := _whole_suite(early_config):
-        whole_suite.try_conftests()
+    if _is_supervised(early_config):
+        from pytest_torchcrash.plugin.inner import joining
+
+        joining.note_capture(early_config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    if not (_is_supervised(config) or config.getoption("torchcrash_all", False)):
+        return None
+    from pytest_torchcrash.plugin import roles
+
+    return roles.after_conftests(config)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER_HELP)
     # After --help, pytest has not parsed the rest of its command line.
-    if config.getoption("help") or config.pluginmanager.has_plugin("torchcrash-inner"):
+    if config.getoption("help") or config.pluginmanager.has_plugin(_ONE_TEST):
         return
     try:
         switched_on = config.getoption("torchcrash") or config.getini("torchcrash")
     except (TypeError, ValueError) as error:
         raise pytest.UsageError(f"{config.inipath}: torchcrash must be true or false.") from error
     if config.getoption("torchcrash_all"):
-        _whole_suite(config)  # in case a conftest.py has loaded us
         switched_on = False
     if config.getoption("xmlpath", None):
         from pytest_torchcrash.plugin.junit import JUnitRedaction
@@ -138,7 +150,7 @@ def _check_named_file(here: Path, name: str, switched_on: bool) -> None:
 @pytest.hookimpl(trylast=True)  # a conftest.py may add the marker
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     marked = any(item.get_closest_marker("torchcrash") for item in items)
-    if marked and not config.pluginmanager.has_plugin("torchcrash-inner"):
+    if marked and not config.pluginmanager.has_plugin(_ONE_TEST):
         from pytest_torchcrash.plugin.marked_setup import stand_in
 
         stand_in(config, items)

@@ -1,16 +1,14 @@
 """A test with the `torchcrash` marker, as an item that runs it in a fresh supervised pytest."""
 
 import functools
-import json
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_torchcrash import files
+from pytest_torchcrash import files, redaction
 from pytest_torchcrash.capture.job import Limits
 from pytest_torchcrash.catalog import marks
 from pytest_torchcrash.catalog.expectations import Expectation, Settings, When
@@ -19,15 +17,18 @@ from pytest_torchcrash.environments import record_versions
 from pytest_torchcrash.environments.doctor import after_failure
 from pytest_torchcrash.environments.interpreter import Interpreter, prepare_interpreter
 from pytest_torchcrash.errors import TorchcrashError
-from pytest_torchcrash.plugin import coverage_data, deadlines, inner, properties, reports
+from pytest_torchcrash.plugin import deadlines, fresh_pytest, properties, reports
 from pytest_torchcrash.plugin.deadlines import SupervisedItem
+from pytest_torchcrash.plugin.inner import joining, journal, stored_reports
+from pytest_torchcrash.plugin.inner.plan import OnlyTest
 from pytest_torchcrash.plugin.options import Options, shown
 from pytest_torchcrash.plugin.record_folders import folder_name
 from pytest_torchcrash.plugin.replay import Replay
+from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import Target
 from pytest_torchcrash.report import text
 from pytest_torchcrash.report.terminal import mismatch
-from pytest_torchcrash.runs import obstacles, script_run, start
+from pytest_torchcrash.runs import obstacles, script_run
 from pytest_torchcrash.runs.start import RunRequest
 from pytest_torchcrash.suite import verdict
 from pytest_torchcrash.suite.results import ScriptResult
@@ -71,7 +72,9 @@ class MarkedTest(SupervisedItem):
         try:
             self._check()
         except TorchcrashError as error:
-            raise pytest.fail.Exception(text.inert(str(error)), pytrace=False) from None
+            raise pytest.fail.Exception(
+                text.inert(redaction.printed(str(error))), pytrace=False
+            ) from None
 
     def _check(self) -> None:
         mark = self.get_closest_marker("torchcrash")
@@ -101,43 +104,31 @@ class MarkedTest(SupervisedItem):
         self, settings: Settings, expected: Expectation, target: Interpreter | None, folder: Path
     ) -> tuple[Diagnosis, Replay]:
         config = self.config
-        script_run.clear(files.writable_folder(folder))
+        files.results_folder(folder.parent)
+        script_run.clear(store.claim(folder))
         limits = Limits(
             timeout=settings.timeout,
             fair=True,
             idle=script_run.IDLE_SECONDS if "hang" in expected.outcomes else None,
             deadline=deadlines.of(self),
         )
-        with tempfile.TemporaryDirectory(
-            prefix="torchcrash-", ignore_cleanup_errors=True
-        ) as scratch:
-            test = {
-                "file": str(self.path),
-                "names": inner.path_within_file(self._original),
-                "coverage": coverage_data.settings(Path(scratch)),
-            }
-            Path(scratch, inner.REQUEST_FILE).write_text(json.dumps(test))
-            request = RunRequest(
-                command=(sys.executable, "-m", "pytest", *self._arguments(scratch)),
-                folder=folder,
-                directory=str(config.invocation_params.dir),
-                limits=limits,
-                gpus=script_run.gpus(settings, target, shared=hasattr(config, "workerinput")),
-                target=target.target if target else Target(),
-                script=str(self.path),
-            )
-            record = start.run(request)
-            coverage_data.merge(Path(scratch))
-            if config.getoption("capture") == "no":
-                sys.stdout.write(record.output)
-            return diagnose(record), Replay.read(config, Path(scratch, inner.REPORTS_FILE))
-
-    def _arguments(self, scratch: str) -> list[str]:
-        config = self.config
         # Captured by descriptor, a dying process's last words would die with it.
         capture = "no" if config.getoption("capture") == "no" else "tee-sys"
-        ours = ["-p", inner.__name__, f"--torchcrash-inner={scratch}", f"--capture={capture}"]
-        return [*ours, *map(str, config.invocation_params.args)]
+        request = RunRequest(
+            command=(f"--capture={capture}", *joining.fresh_arguments(config)),
+            folder=folder,
+            directory=str(config.invocation_params.dir),
+            limits=limits,
+            gpus=script_run.gpus(settings, target, shared=hasattr(config, "workerinput")),
+            target=target.target if target else Target(),
+            script=str(self.path),
+        )
+        test = OnlyTest(str(self.path), str(self._original.nodeid), marked=True)
+        record, entries = fresh_pytest.run(request, test)
+        if capture == "no":
+            sys.stdout.write(record.output)
+        stored = [each.report for each in entries if isinstance(each, journal.Reported)]
+        return diagnose(record), Replay([stored_reports.decode(config, each) for each in stored])
 
     def _conclude(self, judged: Verdict, replay: Replay, folder: Path) -> None:
         out, here = self._shared.options.out, self.config.invocation_params.dir

@@ -1,43 +1,13 @@
 """The reports of a test that ran in another process, shown as if it had run in this one."""
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import pytest
-
-from pytest_torchcrash import debug
-
-
-def encode(config: pytest.Config, report: pytest.TestReport | pytest.CollectReport) -> str:
-    """One line of JSON. What a test has attached to the report, if it is not JSON, becomes text."""
-    data = config.hook.pytest_report_to_serializable(config=config, report=report)
-    return json.dumps(data, default=str, skipkeys=True)
-
-
-def decode(config: pytest.Config, line: str, **changes: object) -> Any:
-    data = json.loads(line) | changes
-    # JSON has made lists of the tuples. For `longrepr`, that is a skip's place and reason.
-    for key in ("location", "longrepr"):
-        if isinstance(data.get(key), list):
-            data[key] = tuple(data[key])
-    for key in data.keys() & {"sections", "user_properties"}:
-        data[key] = list(map(tuple, data[key]))
-    return config.hook.pytest_report_from_serializable(config=config, data=data)
 
 
 class Replay:
     def __init__(self, reports: Sequence[pytest.TestReport] = ()) -> None:
         self._reports = reports
-
-    @classmethod
-    def read(cls, config: pytest.Config, path: Path) -> "Replay":
-        reports = []
-        with debug.ignoring(OSError, ValueError):  # it died before or while it wrote
-            for line in path.read_text().splitlines():
-                reports.append(decode(config, line))
-        return cls(reports)
 
     @property
     def is_whole(self) -> bool:

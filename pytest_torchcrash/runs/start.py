@@ -13,17 +13,14 @@ from msgspec.structs import replace
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.capture.job import ContainedFiles, Job, Limits
-from pytest_torchcrash.errors import TorchcrashError
-from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import Environment, Record, Target
 from pytest_torchcrash.runs import leftovers
-from pytest_torchcrash.runs.delegation import delegates as delegates
+from pytest_torchcrash.runs.delegation import delegates
 
 if TYPE_CHECKING:
     from pytest_torchcrash.capture.guard import Guard
     from pytest_torchcrash.capture.record_writer import Background
     from pytest_torchcrash.capture.supervisor import FinishedJob
-    from pytest_torchcrash.runs.supervisor_process import SupervisorProcess
 
 
 @dataclass(frozen=True)
@@ -87,26 +84,6 @@ def run(request: RunRequest, cancel: threading.Event | None = None) -> Record:
             leftovers.remove_cgroups()
     leftovers.remove_openmp_files(record)
     return record
-
-
-@contextlib.contextmanager
-def in_background(
-    request: RunRequest, environment: Mapping[str, str], descriptors: Sequence[int]
-) -> Iterator["SupervisorProcess"]:
-    """Start a run that the caller talks to, through `descriptors`. It ends with the block.
-
-    It stands in for the caller, so it has the caller's `environment`, and leases nothing.
-    """
-    from pytest_torchcrash.runs.supervisor_process import SupervisorProcess
-
-    job = _job(request, simulation(request.gpus), request.limits, attached=False)
-    supervisor = SupervisorProcess(job, environment, descriptors)
-    try:
-        yield supervisor
-    finally:
-        supervisor.end()
-        with debug.ignoring(TorchcrashError):  # it never came to save a record
-            leftovers.remove_openmp_files(store.load(request.folder))
 
 
 def describe(request: RunRequest) -> Job:

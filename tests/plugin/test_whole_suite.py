@@ -35,6 +35,10 @@ CONFTEST = """
     import os, pytest
     def pytest_addoption(parser):
         parser.addoption("--flavour")
+    def pytest_runtest_logreport(report):
+        if report.when == "call" and type(report) is pytest.TestReport:
+            with open("sent", "a") as file:
+                print(str(report.nodeid).rpartition("::")[2], report.outcome, file=file)
     @pytest.fixture(scope="session")
     def server(request):
         assert request.config.getoption("flavour") == "mint"
@@ -67,7 +71,8 @@ TESTS = """
         if not os.path.exists("tried"):
             open("tried", "w").close()
             segfault()
-    def test_before(server, record_property):
+    def test_before(server, record_property, record_testsuite_property):
+        record_testsuite_property("driver", "570")
         record_property("word", "kept")
         warnings.warn("careful", DeprecationWarning)
         left_behind.append(code.before())
@@ -223,8 +228,20 @@ def test_ordinary_outcomes_look_as_usual(run):
 
 def test_a_session_fixture_is_set_up_once_in_each_process(run):
     words = (run.project / "servers").read_text().split()
-    assert words[::2] == ["up", "up", "up", "down"]
+    # The second is the process in which the victim ran alone.
+    assert words[::2] == ["up", "up", "down", "up", "down"]
     assert len(set(words[1::2])) == 3
+
+
+def test_the_projects_hook_gets_each_report_once_also_after_a_crash(run):
+    sent = (run.project / "sent").read_text().splitlines()
+    assert len(sent) == len(set(sent))
+    assert {"test_before passed", "test_victim failed", "test_marked passed"} <= set(sent)
+
+
+def test_the_junit_file_keeps_the_suites_properties_from_before_a_crash(run):
+    suite = ElementTree.parse(run.project / "junit.xml").find("testsuite/properties/property")
+    assert suite.attrib == {"name": "driver", "value": "570"}
 
 
 def test_a_childs_crash_explains_a_failure_and_is_listed_if_there_is_none(run):
@@ -257,24 +274,134 @@ def test_last_failed_knows_of_crashes(run):
     assert "test_own.py::test_flaky" not in failed
 
 
-def test_under_xdist(folder):
+@pytest.mark.parametrize("dist", ["load", "loadfile"])
+def test_under_xdist_every_crash_has_its_diagnosis_and_the_rest_go_on(folder, dist):
     tests = """
+    def test_crashes():
+        if not os.fork():
+            time.sleep(1000)  # with the worker's pipes
+        os.write(2, b"last words\\n")
+        segfault()
     @pytest.mark.xfail
-    @pytest.mark.timeout(1, method="signal")
-    @pytest.mark.xdist_group("one")
+    @pytest.mark.timeout(0.5, method="thread")
     def test_hangs():
         time.sleep(1000)
-    @pytest.mark.xdist_group("one")
+    @pytest.mark.parametrize("number", range(3))
+    def test_exits(number):
+        os._exit(0)
     def test_passes(worker_id):
-        assert worker_id in ("gw0", "gw1")
-        atexit.register(segfault)
+        assert worker_id.startswith("gw")
+    atexit.register(segfault)
     """
     write(project_with(folder, tests) / "test_import.py", support.NULL_READ)
-    run = run_all(folder, "-n2", "--dist=loadgroup", plugins=("xdist.plugin", "pytest_timeout"))
-    assert "2 failed, 1 passed, 1 error" in run.output
-    assert re.search(r"^FAILED test_own.py::test_hangs\S* - The test ran out", run.output, re.M)
+    # xdist alone gives up after four crashes for each worker.
+    run = run_all(folder, "-n1", f"--dist={dist}", plugins=("xdist.plugin", "pytest_timeout"))
+    assert "6 failed, 1 passed, 1 error" in run.output.splitlines()[-1]
+    assert re.search(r"^FAILED test_own.py::test_hangs - The test ran out", run.output, re.M)
+    assert "| last words" in said(run, "test_crashes")
+    assert properties(run, "test_crashes")["torchcrash_signal"] == "SIGSEGV"
+    assert "ended its process before it was over" in said(run, "test_exits[2]")
     assert "crashed as it exited" in said(run, "exit")
     assert "test_import.py:2 in <module>" in said(run, "test_import", "error")
+    assert run.status == 1
+
+
+def test_a_file_that_crashes_keeps_no_other_from_running(folder):
+    write(project_with(folder, "    def test_passes(): pass") / "test_import.py", support.NULL_READ)
+    run = run_all(folder)
+    assert "1 passed, 1 error" in run.output
+    assert said(run, "test_import", "error").startswith("Collecting it crashed: SIGSEGV\n")
+    assert run.status == 1
+
+
+@pytest.mark.parametrize("workers", [(), ("-n1", "--max-worker-restart=0")])
+def test_a_crash_in_session_finish_leaves_a_whole_red_summary(folder, workers):
+    project_with(folder, "    def test_passes(): pass")
+    hook = """
+        import ctypes, pytest
+        def pytest_addoption(parser):
+            parser.addoption("--flavour")
+            parser.addini("colour", "")
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_sessionfinish(session):
+            if not session.config.pluginmanager.has_plugin("dsession"):
+                ctypes.string_at(0)
+    """
+    write(folder / "conftest.py", hook)
+    write(folder / "pytest.ini", "[pytest]\ncolour = red\naddopts = --strict-config")
+    run = run_all(folder, *workers, plugins=("xdist.plugin",))
+    assert "1 failed, 1 passed" in run.output.splitlines()[-1]
+    assert "in pytest_sessionfinish" in said(run, "exit")
+    assert run.status == 1
+
+
+def test_a_crash_is_reported_even_if_no_pytest_can_follow_it(folder):
+    project_with(folder, "    def test_crashes(): open('broken', 'w'), segfault()")
+    with (folder / "conftest.py").open("a") as file:
+        file.write("if os.path.exists('broken'):\n    os._exit(0)\n")
+    run = run_all(folder)
+    assert said(run, "test_crashes").startswith("The test crashed: SIGSEGV\n")
+    assert run.status == 1
+
+
+def test_a_hang_that_the_timeouts_signal_cannot_reach_is_waited_for_once(folder):
+    tests = """
+    def test_before():
+        pass
+    @pytest.mark.timeout(0.2, method="signal")
+    def test_hangs():
+        print("began", file=open("attempts", "a"), flush=True)
+        mutex = ctypes.create_string_buffer(64)
+        for _ in range(2):
+            ctypes.CDLL(None).pthread_mutex_lock(mutex)
+    def test_after():
+        pass
+    """
+    run = run_all(project_with(folder, tests), plugins=("pytest_timeout",))
+    assert "1 failed, 2 passed" in run.output
+    assert said(run, "test_hangs").startswith("The test ran out of time\n")
+    assert (folder / "attempts").read_text() == "began\n"
+
+
+def test_reruns_of_a_crash_come_to_an_end(folder):
+    tests = """
+    @pytest.mark.flaky(reruns=1)
+    def test_crashes():
+        segfault()
+    """
+    run = run_all(project_with(folder, tests), plugins=("pytest_rerunfailures",))
+    assert "1 failed, 1 rerun" in run.output
+    assert said(run, "test_crashes").startswith("The test crashed: SIGSEGV\n")
+
+
+@pytest.mark.parametrize("threads", [0, 1])
+def test_pytest_main_returns_once_and_its_plugin_has_every_report(folder, threads):
+    project_with(folder, "    def test_passes(): pass\n    def test_crashes(): segfault()")
+    program = f"""
+        import threading, time, pytest
+        for _ in range({threads}):
+            threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
+        class Outcomes(list):
+            __hash__ = object.__hash__
+            def pytest_runtest_logreport(self, report):
+                self += [report.outcome] * (report.when == "call")
+        outcomes = Outcomes()
+        status = pytest.main(["--torchcrash-all", "--flavour=mint"], plugins=[outcomes])
+        print("returned", int(status), outcomes)
+        raise SystemExit(7)
+    """
+    script = write(folder / "program.py", program)
+    done = support.call(sys.executable, script, cwd=folder, variables=variables(folder))
+    assert re.findall("returned.*", done.stdout) == ["returned 1 ['passed', 'failed']"]
+    assert done.returncode == 7
+
+
+def test_under_a_tracer_a_crash_has_its_python_stack_and_the_rest_go_on(folder):
+    project_with(folder, "    def test_crashes(): segfault()\n    def test_passes(): pass")
+    command = (sys.executable, "-m", "pytest", "--torchcrash-all")
+    record = support.supervise(folder, *command, variables=variables(folder))
+    assert "test_own.py:4 in segfault" in record.output
+    assert "1 failed, 1 passed" in record.output
 
 
 def test_fixtures_that_crash_an_idle_test_and_maxfail_on_the_oldest_pytest(folder):
@@ -325,6 +452,33 @@ def test_uncaptured_output_is_in_order_and_the_debugger_works(folder):
     assert "(Pdb) 42\n" in run.output
 
 
+def test_uncaptured_last_words_reach_the_terminal_and_the_diagnosis(folder):
+    project_with(folder, "    def test_crashes(): os.write(2, b'last words\\n'), segfault()")
+    run = run_all(folder, "-s")
+    assert "| last words" in said(run, "test_crashes")
+    assert re.search(r"^last words$", run.output, re.M)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_that_ends_pytest_ends_the_run(folder, number):
+    tests = """
+    def test_long():
+        open("pid", "w").write(str(os.getpid())), open("began", "w"), time.sleep(1000)
+    def test_next():
+        open("next", "w")
+    """
+    command = [sys.executable, "-m", "pytest", "--torchcrash-all"]
+    environment = support.environment(variables(project_with(folder, tests)))
+    environment["TMPDIR"] = str(folder)
+    with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE) as outer:
+        support.wait_until((folder / "began").exists)
+        outer.send_signal(number)
+        outer.communicate()
+    assert outer.returncode == -number
+    support.wait_until(lambda: not support.is_alive((folder / "pid").read_text()))
+    assert not (folder / "next").exists()
+
+
 def test_ctrl_c_tears_fixtures_down(folder):
     project_with(folder, "    def test_long(server):\n        open('began', 'w'), time.sleep(1000)")
     command = [sys.executable, "-m", "pytest", "--torchcrash-all", "--flavour=mint"]
@@ -332,7 +486,7 @@ def test_ctrl_c_tears_fixtures_down(folder):
     with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE) as outer:
         support.wait_until((folder / "began").exists)
         outer.send_signal(signal.SIGINT)
-        assert b"KeyboardInterrupt: in test_own.py::test_long" in outer.communicate()[0]
+        assert re.search(rb"test_own.py:\d+: KeyboardInterrupt", outer.communicate()[0])
     assert outer.returncode == pytest.ExitCode.INTERRUPTED
     assert (folder / "servers").read_text().split()[::2] == ["up", "down"]
 

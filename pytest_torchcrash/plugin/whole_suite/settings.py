@@ -2,21 +2,42 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from pytest_torchcrash.errors import TorchcrashError
+from pytest_torchcrash.plugin.inner import joining
+from pytest_torchcrash.record import local_values
 
-_DEFAULT_OUT, _DEFAULT_IDLE = "torchcrash-results", "60"
+_DEFAULT_OUT = "torchcrash-results"
 _FOR_SCRIPTS = ("python", "torch", "index", "baseline", "repeat")
 
 
 class WholeSuiteSettings(NamedTuple):
+    """`here` is where pytest was started, and `is_command` false if a program has called it.
+
+    `idle` is None where only a stall is a hang, and 0 where nothing is. If pytest `captures`, it
+    does so by descriptor.
+    """
+
     out: Path
     simulated: bool
     idle: float | None
+    root: Path
+    here: Path
+    is_command: bool
+    captures: bool
+    fresh_arguments: tuple[str, ...]
+
+    def simulation(self) -> dict[str, str]:
+        if not self.simulated:
+            return {}
+        from pytest_torchcrash.runs import start
+
+        return start.simulation(start.Gpus(simulated=True))
 
 
 def read(config: pytest.Config) -> WholeSuiteSettings:
@@ -33,7 +54,25 @@ def read(config: pytest.Config) -> WholeSuiteSettings:
                 " runs each test once, in the environment of this pytest."
             )
     cuda = getattr(given, "torchcrash_cuda", None) or _ini(config, "torchcrash_cuda")
-    return WholeSuiteSettings(_out(config), cuda == "simulate", _idle(config))
+    local_values.setting()
+    settings = WholeSuiteSettings(
+        out=_out(config),
+        simulated=cuda == "simulate",
+        idle=_idle(config),
+        root=config.rootpath,
+        here=config.invocation_params.dir,
+        is_command=_is_command(config),
+        captures=getattr(given, "capture", None) == "fd",
+        fresh_arguments=joining.fresh_arguments(config),
+    )
+    settings.simulation()  # which raises if the runtime cannot be built
+    return settings
+
+
+def _is_command(config: pytest.Config) -> bool:
+    program = Path(sys.argv[0]) if sys.argv else Path()
+    is_pytest = program.name in ("pytest", "py.test") or program.match("pytest/__main__.py")
+    return is_pytest and joining.arguments(config) == tuple(sys.argv[1:])
 
 
 def _ini(config: pytest.Config, key: str) -> str:
@@ -53,9 +92,11 @@ def _out(config: pytest.Config) -> Path:
 
 
 def _idle(config: pytest.Config) -> float | None:
-    value = _ini(config, "torchcrash_idle") or _DEFAULT_IDLE
+    value = _ini(config, "torchcrash_idle")
+    if not value:
+        return None
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", value):
         raise TorchcrashError(
             f'torchcrash_idle is "{value}". Give a number of seconds, or 0 for no limit.'
         )
-    return float(value) or None
+    return float(value)

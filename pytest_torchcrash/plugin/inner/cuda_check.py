@@ -4,21 +4,24 @@ Kernels run behind Python, so the error may come only to the next test. Waiting 
 end of each test gives it to the right one. The process then exits, as a script would have.
 """
 
-import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import pytest
 
-from pytest_torchcrash.plugin.whole_suite import messages
-from pytest_torchcrash.plugin.whole_suite.channel import Channel
+from pytest_torchcrash.plugin.inner import journal
+from pytest_torchcrash.plugin.inner.journal import JournalWriter
+
+_OUTCOMES = (Exception, pytest.fail.Exception, pytest.skip.Exception)
 
 
 class CudaCheck:
-    def __init__(self, outer: Channel) -> None:
-        self._outer, self._pid = outer, os.getpid()
+    """A context for one phase of a test."""
+
+    def __init__(self, writer: JournalWriter) -> None:
+        self._journal = writer
         self._torch: tuple[Callable[[], bool], Callable[[], None]] | None = None
 
     def find_torch(self) -> None:
@@ -28,23 +31,19 @@ class CudaCheck:
             if all(getattr(each, "__module__", None) == "torch.cuda" for each in functions):
                 self._torch = cuda.is_initialized, cuda.synchronize
 
-    @contextlib.contextmanager
-    def afterwards(self) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:
-            self._check(error)
-            raise
-        self._check(None)
+    def __enter__(self) -> None:
+        pass
 
-    def _check(self, raised: BaseException | None) -> None:
+    def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
+        if raised and not isinstance(raised, _OUTCOMES):
+            return
         self.find_torch()
         # An error that does not last is reported once.
-        if os.getpid() == self._pid and self._error() and (lasting := self._error()):
+        if self._journal.is_open and self._error() and (lasting := self._error()):
             words = "".join(traceback.format_exception(raised or lasting))
             if raised and "CUDA" not in words:
                 words += "".join(traceback.format_exception(lasting))
-            self._outer.send(messages.CudaBroken(words))
+            self._journal.write(journal.CudaBroken(words))
             os._exit(1)
 
     def _error(self) -> Exception | None:

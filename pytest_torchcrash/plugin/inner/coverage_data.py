@@ -1,4 +1,4 @@
-"""Coverage of the tests that run in another pytest.
+"""Coverage that survives a crash, and that of a marked test, which runs in another pytest.
 
 That one measures with our settings, into files of its own. We then add those to our data, so it
 makes no difference whether pytest-cov or `coverage run` started us.
@@ -12,16 +12,13 @@ from typing import Any
 import pytest
 
 from pytest_torchcrash import debug
+from pytest_torchcrash.plugin.inner import journal
 
 _FILE = "coverage"
 _COPIED = ("source", "source_pkgs", "include", "omit", "branch")
-# No one process sees all of the code, and `switch_context` serves us only to write the data out.
-_UNWANTED_WARNINGS = (
-    "module-not-imported",
-    "no-data-collected",
-    "dynamic-conflict",
-    "no-sysmon-context",
-)
+# No one process sees all of the code.
+_UNWANTED_WARNINGS = ("module-not-imported", "no-data-collected")
+_FREE_SECONDS, _SHARE = 0.1, 0.03  # what writing the data out may cost, and its share of the run
 
 
 def _current() -> Any:
@@ -58,6 +55,32 @@ def merge(folder: Path) -> None:
             ours.get_data().update(theirs)
 
 
+def keep_earlier(early_config: pytest.Config) -> None:
+    """After a crash, go on from the data of the earlier processes."""
+    early_config.known_args_namespace.cov_append = True
+    if ours := _current():  # that of `coverage run`
+        ours.load()
+
+
+class CoverageSaver:
+    """Writes the data out between tests, as often as that is cheap."""
+
+    def __init__(self) -> None:
+        self._began, self._spent = journal.now(), 0.0
+
+    def pytest_runtest_logfinish(self) -> None:
+        began = journal.now()
+        if self._spent < _FREE_SECONDS + _SHARE * (began - self._began) and (ours := _current()):
+            with debug.ignoring(Exception):
+                ours._collector.flush_data()  # private, but `save` walks the source tree, and warns
+            self._spent += journal.now() - began
+
+
+def save_between_tests(config: pytest.Config) -> None:
+    if "coverage" in sys.modules:
+        config.pluginmanager.register(CoverageSaver())
+
+
 def measure(early_config: pytest.Config, given: dict[str, Any] | None) -> None:
     """Take pytest-cov's place, before it starts: it would erase the data, and write reports."""
     early_config.known_args_namespace.cov_source = []
@@ -66,8 +89,6 @@ def measure(early_config: pytest.Config, given: dict[str, Any] | None) -> None:
 
 
 class _Measurement:
-    """Writes its data out after every test, so that a crash loses only that of its own."""
-
     def __init__(self, given: dict[str, Any]) -> None:
         import coverage
 
@@ -97,9 +118,6 @@ class _Measurement:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> None:
         self._name_context(item, "teardown")
-
-    def pytest_runtest_logfinish(self) -> None:
-        self._coverage.switch_context("")  # cheaper than `save`, which walks the source tree
 
     def pytest_sessionfinish(self) -> None:
         self._coverage.save()

@@ -1,10 +1,12 @@
 """What the supervisor needs of whatever follows the job's processes."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
 
 from pytest_torchcrash.capture.tracing.tree import Node
-from pytest_torchcrash.record.model import Thread
+
+if TYPE_CHECKING:
+    from pytest_torchcrash.capture.stall.looks import Look
 
 
 class Follower(Protocol):
@@ -18,8 +20,8 @@ class Follower(Protocol):
     def parents(self) -> dict[int, int]:
         """The parent of each live process of the job, the oldest first."""
 
-    def python_threads(self, node: Node) -> Sequence[Thread]:
-        """Those of a running process, the main one first. Their ids may be unknown."""
+    def look_at(self, node: Node) -> "Look":
+        """The Python threads of a running process."""
 
     def take_all_stacks(self) -> None: ...
 

@@ -15,6 +15,7 @@ from pytest_torchcrash.record.model import StopReason
 
 if TYPE_CHECKING:
     from pytest_torchcrash.capture.stall import Stall
+    from pytest_torchcrash.capture.stall.silence import Silence
 
 SAMPLE_SECONDS = 0.25
 _QUIET_SHARE = 0.02  # of one core: launchers and DataLoaders poll while they wait
@@ -44,25 +45,37 @@ class HangDetector:
 
     @property
     def stalled_for(self) -> float:
+        """For how long no progress was seen, whether or not that is evidence of a hang."""
         return self._stall.quiet if self._stall else 0.0
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether a stall has lasted long enough, while something else may yet end it."""
+        limit, stall = self._limits.stall, self._stall
+        return bool(limit and stall and stall.quiet >= limit and stall.surely_quiet < limit / 2)
 
     def verdict(self) -> StopReason | None:
         """Why to stop the job now, if at all."""
         limits, now = self._limits, self._tree.now()
-        if (limits.fair or limits.idle) and now - self._sampled >= SAMPLE_SECONDS:
-            self._sample(now, self._output.written)
-            is_quiet = limits.idle and self._quiet >= limits.idle and not self._is_awake
-            if is_quiet and not self._is_only_asleep():
-                return "idle"
         if self._stall:
             self._stall.step(is_held_up=self._output.is_blocked)
-        if limits.stall and self.stalled_for >= limits.stall:
+        if (limits.fair or limits.idle) and now - self._sampled >= SAMPLE_SECONDS:
+            self._sample(now, self._output.written)
+            if limits.idle and self._is_idle(limits.idle):
+                return "idle"
+        if limits.stall and self._stall and self._stall.surely_quiet >= limits.stall:
             return "stall"
         if limits.timeout and (self._charged if limits.fair else now) >= limits.timeout:
             return "timeout"
         if limits.deadline and time.monotonic() >= limits.deadline:
             return "deadline"
         return None
+
+    def _is_idle(self, seconds: float) -> bool:
+        """Beside a limit on stalls, it takes the same evidence as a stall does."""
+        if self._quiet < seconds or self._is_awake or self._is_only_asleep():
+            return False
+        return self._stall is None or self._stall.surely_quiet >= seconds
 
     def _sample(self, now: float, written: int) -> None:
         # A long gap means that we were stopped or starved, and so was the job at its next fork.
@@ -100,20 +113,27 @@ class HangDetector:
         return any(0 < _sleep_left(tid) < left for tid in self._undisturbed)
 
 
-def _stall(limits: Limits, tree: Tree, follower: Follower, output: RelayState) -> "Stall | None":
-    seconds = min(filter(None, [limits.stall, limits.stall_warning]), default=None)
-    if seconds is None:
+def _stall(
+    limits: Limits, tree: Tree, follower: Follower, output: RelayState
+) -> "Stall | Silence | None":
+    if not (limits.stall or limits.stall_warning):
         return None
     # Imported here, since most runs need none of it.
     from pytest_torchcrash.capture.stall import Stall
-    from pytest_torchcrash.capture.stall.awaited import Survey
-    from pytest_torchcrash.capture.stall.relatives import Relatives
+    from pytest_torchcrash.capture.stall.silence import Silence
+    from pytest_torchcrash.capture.stall.survey import Survey
+
+    if limits.progress:
+        return Silence(tree, output, lambda: _is_stopped(tree, follower))
 
     def survey() -> Survey:
-        relatives = Relatives(tree, follower.parents())
-        return Survey(tree.root.pid, relatives, follower.python_threads, output.written)
+        return Survey(tree, follower.parents(), follower.look_at, output.written)
 
-    return Stall(seconds, tree, survey)
+    return Stall(min(filter(None, [limits.stall, limits.stall_warning, limits.idle])), tree, survey)
+
+
+def _is_stopped(tree: Tree, follower: Follower) -> bool:
+    return procfs.state(tree.root.pid) in ("T", "t") and follower.root_is_stopped()
 
 
 def _sleep_left(tid: int) -> float:

@@ -55,41 +55,38 @@ def script(command: Sequence[str], directory: str) -> ScriptText | None:
 
 def annotate(process: Process, directory: str) -> Process:
     threads = tuple(_with_sources(thread, directory) for thread in process.threads)
-    return replace(process, threads=threads)
+    tasks = tuple(_with_sources(task, directory) for task in process.tasks)
+    failed = tuple(
+        replace(each, error=_error_with_sources(each.error, directory))
+        for each in process.failed_futures
+    )
+    errors = tuple(_error_with_sources(each, directory) for each in process.exceptions)
+    return replace(process, threads=threads, tasks=tasks, failed_futures=failed, exceptions=errors)
+
+
+def _with_source(frame: PythonFrame, directory: str) -> PythonFrame:
+    lines = lines_of(Path(directory, frame.file))
+    if frame.line is None or not 0 < frame.line <= len(lines):
+        return frame
+    return replace(frame, source=lines[frame.line - 1].strip()[:_MAX_LINE] or None)
+
+
+def _error_with_sources(error: Traceback, directory: str) -> Traceback:
+    return replace(error, stack=error.stack.map(lambda frame: _with_source(frame, directory)))
 
 
 def _with_sources(thread: Thread, directory: str) -> Thread:
-    def with_source(frame: PythonFrame) -> PythonFrame:
-        lines = lines_of(Path(directory, frame.file))
-        if frame.line is None or not 0 < frame.line <= len(lines):
-            return frame
-        return replace(frame, source=lines[frame.line - 1].strip()[:_MAX_LINE] or None)
-
     handling = thread.handling and replace(
-        thread.handling,
-        stack=thread.handling.stack.map(with_source),
+        _error_with_sources(thread.handling, directory),
         fatal=not _is_being_caught(thread.handling, thread, directory),
     )
-    python = thread.python.map(with_source)
+    python = thread.python.map(lambda frame: _with_source(frame, directory))
     return replace(
         thread,
         python=python,
         handling=handling,
         retry_loop=_retry_loop(python.frames, directory),
-        polls=polled_condition(thread, directory),
     )
-
-
-def polled_condition(thread: Thread, directory: str) -> str | None:
-    """That of the loop in which it sleeps."""
-    from pytest_torchcrash.knowledge import source
-
-    for frame in thread.python.frames[:1]:
-        lines, line = lines_of(Path(directory, frame.file)), frame.line or 0
-        if any("sleep(" in each for each in lines[line - 1 : line]):
-            found = source.polled_condition(text_of(frame, directory), frame)
-            return found and found[:_MAX_LINE]
-    return None
 
 
 def _retry_loop(stack: Sequence[PythonFrame], directory: str) -> PythonFrame | None:

@@ -205,6 +205,8 @@ class _Supervisor:
     def _warn_of_stall(self) -> None:
         """Once for each stall."""
         limit = self._job.limits.stall_warning
+        if self._job.attached and not limit and (self._has_warned or self._hangs.is_in_doubt):
+            limit = self._job.limits.stall
         is_stalled = bool(limit and self._hangs.stalled_for >= limit)
         if is_stalled and not self._has_warned:
             self._take_snapshot(Stop("stall", self._tree.now(), limit, warning=True))

@@ -1,5 +1,6 @@
 """`torchcrash run`"""
 
+import re
 from pathlib import Path
 
 import click
@@ -15,11 +16,27 @@ from pytest_torchcrash.runs.start import Gpus, RunRequest
 _OUR_FAULT = 125
 
 
+def _a_pattern(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    try:
+        re.compile(value or "")
+    except (re.error, OverflowError, RecursionError) as error:
+        raise click.BadParameter(f"it is no regular expression: {error}.") from None
+    if value == "":
+        raise click.BadParameter("it is empty. Give `.` to count any output.")
+    return value
+
+
 @click.command(context_settings={"allow_interspersed_args": False})
 @options.out("Each run gets a folder of its own in here.")
 @options.seconds("--timeout", "After S seconds, take every stack and end the whole tree.")
-@options.seconds("--stall", "Do the same after S seconds without progress of what it waits for.")
+@options.seconds("--stall", "Do the same after S seconds without progress. In doubt, only warn.")
 @options.seconds("--stall-warn", "After so long, only save and print the stacks. The job goes on.")
+@click.option(
+    "--progress",
+    callback=_a_pattern,
+    metavar="PATTERN",
+    help="For those two, only a line of output with this regular expression counts as progress.",
+)
 @click.option(
     "--grace",
     type=click.FloatRange(0, 86400),
@@ -48,6 +65,7 @@ def run(
     timeout: float | None,
     stall: float | None,
     stall_warn: float | None,
+    progress: str | None,
     grace: float | None,
     repeat: int | None,
     cuda: str | None,
@@ -61,6 +79,8 @@ def run(
     Ends as the command did, or with 124 for a hang, 125 for a fault of torchcrash's own, and 126
     or 127 if the command cannot start.
     """
+    if progress and not (stall or stall_warn):
+        raise click.UsageError("--progress goes with --stall or --stall-warn.")
     try:
         require_posix()
         from pytest_torchcrash.cli import run_once
@@ -74,7 +94,13 @@ def run(
         request = RunRequest(
             command,
             run_once.any_folder(out, command),
-            limits=Limits(timeout=timeout, stall=stall, stall_warning=stall_warn, grace=grace),
+            limits=Limits(
+                timeout=timeout,
+                stall=stall,
+                stall_warning=stall_warn,
+                grace=grace,
+                progress=progress,
+            ),
             gpus=Gpus(simulated=cuda == "simulate", dumps=cuda == "dump"),
             ptrace=not no_ptrace,
         )

@@ -18,7 +18,10 @@ from pytest_torchcrash.record.model import Process, Record
 
 @dataclass(frozen=True)
 class Survived:
-    """`was_restarted` means that it ended an attempt, and `is_echo` that it only lost a peer."""
+    """`was_restarted` means that it ended an attempt, and `is_echo` that it only lost a peer.
+
+    The job `went_on` if it visibly worked after the failure, or finished with status 0.
+    """
 
     failure: Failure
     record: Record
@@ -26,6 +29,7 @@ class Survived:
     was_restarted: bool = False
     is_echo: bool = False
     mode: str | None = None
+    went_on: bool = True
 
     @property
     def time(self) -> float | None:
@@ -60,10 +64,17 @@ def find(events: Events, chain: Chain | None) -> list[Survived]:
         told |= set(map(id, ranks))
     for failure in _of_processes(events, told):
         if failure.process.outlived or (not record.log and failure.time < ended):
-            found.append(Survived(failure, record, family.attempt(failure.process)))
+            went_on = _has_passed(record, chain) or events.went_on(failure)
+            attempt = family.attempt(failure.process)
+            found.append(Survived(failure, record, attempt, went_on=went_on))
     for failure in _of_exceptions(events, chain):
-        found.append(Survived(failure, record, _attempt_at(failure, events)))
+        went_on = _has_passed(record, chain) or bool(record.log) or events.went_on(failure)
+        found.append(Survived(failure, record, _attempt_at(failure, events), went_on=went_on))
     return sorted(found, key=lambda each: each.failure.time)
+
+
+def _has_passed(record: Record, chain: Chain | None) -> bool:
+    return chain is None and not record.unfinished
 
 
 def _first_of(ranks: list[Process], events: Events) -> Failure | None:

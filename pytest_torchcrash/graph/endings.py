@@ -1,42 +1,38 @@
 """Which child's failure made a process end. A failure that its parent got over is no cause."""
 
+import posixpath
 import re
+from collections.abc import Sequence
 
-from pytest_torchcrash.graph import child_reports, printed
+from pytest_torchcrash.graph.edges import Edge, Ground, to_each
 from pytest_torchcrash.graph.events import Events
 from pytest_torchcrash.graph.failure import Failure, called_exit, end_time
 from pytest_torchcrash.graph.family import is_from_multiprocessing, is_python, is_rank
 from pytest_torchcrash.knowledge import launchers, lost_peers
+from pytest_torchcrash.logs.formats import signals
 from pytest_torchcrash.record.exceptions import Traceback
 from pytest_torchcrash.record.model import Process
+from pytest_torchcrash.record.stack import PythonFrame
 
-_PROMPT_SECONDS = 1.5  # from a child's end to its parent's answer, where that says nothing of it
-_EXIT_SECONDS = 5.0  # the same where the answer is an exit, and torch has to be unloaded
-_SHUTDOWN_SECONDS = 120.0  # launchers and pools give their other processes time to end
-_TEAM_SECONDS = 5.0  # between the starts of children that share one piece of work
+_NUMBER_OR_SIGNAL = re.compile(r"(?<![\w.])-?\d+\b|\bSIG[A-Z0-9]+\b")
+_MISSING_FILE = re.compile(r"No such file or directory: ['\"]?([^'\"\n]+)")  # as strerror has it
 
 
-def causes(failure: Failure, events: Events) -> list[Failure]:
+def edges(failure: Failure, events: Events) -> list[Edge]:
     process, children = failure.process, _children(failure, events)
     if failure.kind == "fault":
         return []
-    failed = [
-        found
-        for child in children
-        if (found := events.failure(child))
-        and end_time(child) <= end_time(process) + _PROMPT_SECONDS
-    ]
+    found = filter(None, map(events.failure, children))
+    failed = [each for each in found if each.time <= end_time(process)]
+    failed.sort(key=lambda each: end_time(each.process))
     if failure.kind == "killed":
         return _before_being_killed(failure, failed, events)
     if not is_python(process):
         return _of_a_shell(process, children, failed, events)
     # A tool's exit status is an answer, and its parent's exception says more about it.
     failed = [each for each in failed if each.kind != "error" or _is_a_program(each, events)]
-    if error := failure.error:
-        if of_its_own := _of_an_exception(failure, error, failed, events):
-            return of_its_own
-        caught = child_reports.reworded(error)
-        return _of_an_exception(failure, caught, failed, events) if caught else []
+    if failure.error:
+        return _of_an_exception(failure, failure.error, failed, events)
     return _of_an_exit(failure, failed, events)
 
 
@@ -57,6 +53,25 @@ def main_program(events: Events) -> Process:
     return process
 
 
+def polled_to_the_end(process: Process, events: Events) -> Failure | None:
+    """The child for whose death a program stopped its loop, and then did no more."""
+    for failure in events.states(events.family.children(process)):
+        after = failure.process.aftermath
+        if after is None or not after.stopped_polling or after.lines:
+            continue
+        if after.is_whole and failure.was_not_meant and not events.went_on(failure):
+            return failure
+    return None
+
+
+def statuses(process: Process) -> set[int]:
+    """Its end as Python gives it, and as a shell or `sys.exit` passes that on."""
+    if process.death is None:
+        return {process.exit_code} if process.exit_code else set()
+    number = signals.NUMBER_OF.get(process.death.name)
+    return {-number, 128 + number, 256 - number} if number else set()
+
+
 def _children(failure: Failure, events: Events) -> list[Process]:
     """A worker that raised may have lost a child of its own, or a manager of its parent's."""
     children = events.family.children(failure.process)
@@ -70,148 +85,164 @@ def _is_a_program(failure: Failure, events: Events) -> bool:
     process = failure.process
     if process.role != "child" or failure.error or called_exit(process):
         return True
-    return not is_python(process) and bool(causes(failure, events))
+    return bool(edges(failure, events))
 
 
 def _of_an_exception(
     failure: Failure, error: Traceback, failed: list[Failure], events: Events
-) -> list[Failure]:
+) -> list[Edge]:
     if not failed or error.type.endswith("TimeoutExpired"):
         return []
-    if named := [each for each in failed if re.search(rf"\b{each.process.pid}\b", error.message)]:
-        return _around(named[-1], failed)
+    if named := [each for each in failed if _is_about(error, each.process)]:
+        return to_each(_around(named[-1], failed, events))
+    fresh = [each for each in failed if not events.went_on(each)]
+    for told in (error, *error.before[-1:]):
+        if found := _by_its_type(told, failed, fresh, events):
+            is_observed = told is error and not lost_peers.has_waited_in_vain(error)
+            return to_each(found, Ground.NAMED if is_observed else Ground.LIKELY)
+    if likely := _lost_to(failure, error, failed, events):
+        return to_each(_around(likely[-1], failed, events), Ground.LIKELY)
+    started_last = max(each.started or 0 for each in _children(failure, events))
+    fresh = [each for each in fresh if end_time(each.process) >= started_last]
+    last_heard = [each for each in fresh if _nothing_came_between(each, error)]
+    return to_each(_around(last_heard[-1], failed, events), Ground.LIKELY) if last_heard else []
+
+
+def _is_about(error: Traceback, child: Process) -> bool:
+    """Whether the exception, or the condition of its `raise`, has its pid, status or handle."""
+    after = child.aftermath
+    if after and _is_from(error, after.raised_about):
+        return True
+    said = set(_NUMBER_OR_SIGNAL.findall(error.message))
+    if str(child.pid) in said:
+        return True
+    if after and after.is_whole and error.origin is None:
+        return False  # the exception itself was read, and a number in its text is chance
+    numbers = (each for each in statuses(child) if not 0 < each < 128 or launchers.is_report(error))
+    names = [child.death.name] if child.death else []
+    return not said.isdisjoint([*map(str, numbers), *names])
+
+
+def _is_from(error: Traceback, places: Sequence[PythonFrame]) -> bool:
+    known = {(each.file, each.line) for each in places}
+    return any((each.file, each.line) in known for each in error.stack.frames[:1])
+
+
+def _by_its_type(
+    error: Traceback, failed: list[Failure], fresh: list[Failure], events: Events
+) -> list[Failure]:
+    """A library raises these only about the processes that it has started."""
     is_report = launchers.is_report(error) or launchers.was_told_to_end(error)
     is_about_its_own = lost_peers.has_lost_child(error) or lost_peers.has_waited_in_vain(error)
-    if (is_report or is_about_its_own) and "CalledProcess" not in error.type:
-        own = [each for each in failed if is_rank(each.process) or _is_started(each.process)]
-        return _latest(failure, own, _SHUTDOWN_SECONDS)
-    if child := _whose_status(failure, error, events):
-        found = [each for each in failed if each.process is child]
-        return found if is_report or not found else _around(found[0], failed)
-    if child_reports.says_that_one_is_gone(error, events.record):
-        return _latest(failure, failed, _SHUTDOWN_SECONDS)
-    servers = [each for each in failed if each.process.was_listening]
-    if servers and child_reports.has_lost_a_server(error):
-        return _latest(failure, servers, _SHUTDOWN_SECONDS)
-    if writer := _of_a_missing_file(failure, error, failed, events):
-        return writer
-    words = f"{error.message} {child_reports.code(error, events.record)}"
-    is_of_its_output = child_reports.follows_from_output(error, events.record)
-    if (
-        child_reports.may_speak_of_one(words)
-        or is_of_its_output
-        or lost_peers.is_about_a_peer(error)
-    ):
-        return _latest(failure, failed, _PROMPT_SECONDS) or _joined(failure, failed, events)
-    return []
+    if "CalledProcess" in error.type or not (is_report or is_about_its_own):
+        return []
+    own = [each for each in fresh or failed if is_rank(each.process) or _is_started(each.process)]
+    return _around(own[-1], own, events) if own else []
 
 
-def _of_a_missing_file(
+def _lost_to(
     failure: Failure, error: Traceback, failed: list[Failure], events: Events
 ) -> list[Failure]:
-    """The last child that was given the file, if that one failed. A second try may have worked."""
-    children = _children(failure, events)
-    given = [each for each in children if child_reports.misses_a_file_of(error, each)]
-    last = max(given, key=end_time, default=None)
-    return _latest(failure, [each for each in failed if each.process is last], _SHUTDOWN_SECONDS)
-
-
-def _whose_status(failure: Failure, error: Traceback, events: Events) -> Process | None:
-    """The last child that had the status which the exception is about, however long ago."""
-    ended = _with_a_status(failure, events)
-    if named := child_reports.named_statuses(error):
-        ended = [each for each in ended if named & child_reports.statuses(each)]
-    elif not child_reports.follows_from_a_status(error, events.record):
-        return None
-    return max(ended, key=end_time, default=None)
-
-
-def _with_a_status(failure: Failure, events: Events) -> list[Process]:
-    return [
-        each
-        for each in _children(failure, events)
-        if child_reports.statuses(each) and end_time(each) <= failure.time + _PROMPT_SECONDS
+    """The children that had what it misses: a connection, or a file."""
+    if any(map(lost_peers.found_no_server, (*error.before, error))):
+        return [each for each in failed if each.process.was_listening]
+    if lost_peers.is_about_a_peer(error):
+        return [each for each in failed if not events.went_on(each)]
+    missing = _MISSING_FILE.search(error.message)
+    given = [
+        each for each in _children(failure, events) if missing and _was_given(each, missing[1])
     ]
+    last = max(given, key=end_time, default=None)  # a second try may have worked
+    return [each for each in failed if each.process is last]
 
 
-def _of_an_exit(failure: Failure, failed: list[Failure], events: Events) -> list[Failure]:
+def _was_given(child: Process, file: str) -> bool:
+    """Whether its arguments name the file or its folder. A fork has only its parent's."""
+    path = posixpath.normpath(file)
+    given = {posixpath.normpath(word.split("=", 1)[-1]) for word in child.command[1:]}
+    return not child.forked and not given.isdisjoint({path, posixpath.dirname(path)})
+
+
+def _nothing_came_between(child: Failure, error: Traceback) -> bool:
+    """Whether the parent learned of the failure and did nothing else, or waited in vain."""
+    after = child.process.aftermath
+    if after is None or not child.was_not_meant:
+        return False
+    if after.collected is None:
+        return error.type.endswith("TimeoutError")
+    may_follow = _is_from(error, after.raised_after) or lost_peers.misses_output(error)
+    return may_follow and after.is_whole and not after.lines
+
+
+def _of_an_exit(failure: Failure, failed: list[Failure], events: Events) -> list[Edge]:
     process = failure.process
     if ranks := [each for each in failed if is_rank(each.process)]:
-        return _latest(failure, ranks, _SHUTDOWN_SECONDS)
-    passed_on = [
-        each for each in failed if process.exit_code in child_reports.statuses(each.process) - {1}
-    ]
-    if found := passed_on[-1:] or _latest(failure, failed, _PROMPT_SECONDS):
-        return found
-    if found := _joined(failure, failed, events):
-        return found
-    if child_reports.may_speak_of_one(printed.last_words(events.record) or ""):
-        return _latest(failure, failed, _SHUTDOWN_SECONDS)
-    if process.role == "main" and child_reports.exits_only_on_a_status(events.record):
-        last = max(_with_a_status(failure, events), key=end_time, default=None)
-        return [each for each in failed if each.process is last]
-    if process.threads:
-        return []
-    # Nothing is known of how it came to exit, so a recent death is the best explanation.
-    return _latest(failure, [each for each in failed if each.kind != "error"], _SHUTDOWN_SECONDS)
+        return to_each(_around(ranks[-1], ranks, events))
+    if passed_on := [each for each in failed if process.exit_code in statuses(each.process) - {1}]:
+        return to_each(passed_on[-1:])
+    fresh = [each for each in failed if not events.went_on(each)]
+    if answered := [
+        each for each in fresh if each.process.aftermath and each.process.aftermath.reacted
+    ]:
+        return to_each(_around(answered[-1], fresh, events))
+    unbroken = [each for each in fresh if not _may_have_gone_on(each)]
+    return to_each(_around(unbroken[-1], fresh, events), Ground.LIKELY) if unbroken else []
 
 
-def _joined(failure: Failure, failed: list[Failure], events: Events) -> list[Failure]:
-    """A parent that starts several children looks at them when the last has finished."""
-    finished = [
-        each
-        for each in events.family.children(failure.process)
-        if each.exit_code == 0 and is_python(each)
-        if -_PROMPT_SECONDS <= failure.time - end_time(each) <= _PROMPT_SECONDS
-    ]
-    found = (each for each in failed if any(_are_a_team(each.process, one) for one in finished))
-    return sorted(found, key=lambda each: each.time)
-
-
-def _are_a_team(failed: Process, other: Process) -> bool:
-    """Whether they were started together to run one program. A second try starts afterwards."""
-    began, other_began = failed.started or 0, other.started or 0
-    is_together = abs(began - other_began) <= _TEAM_SECONDS and other_began < end_time(failed)
-    is_alike = failed.role == other.role == "child" and failed.command[:2] == other.command[:2]
-    return is_together and is_alike
+def _may_have_gone_on(child: Failure) -> bool:
+    """Whether its parent made too many system calls to follow, and did not only poll."""
+    after = child.process.aftermath
+    return after is not None and not after.is_whole and after.wrote_unseen
 
 
 def _of_a_shell(
     shell: Process, children: list[Process], failed: list[Failure], events: Events
-) -> list[Failure]:
+) -> list[Edge]:
     if ranks := [each for each in failed if is_rank(each.process)]:
-        return ranks
-    failed = sorted(failed, key=lambda each: end_time(each.process))
+        return to_each(ranks)
     programs = [each for each in children if events.family.runs_python(each)]
     last = max(programs, key=end_time, default=None)
-    # `|| exit 1` hides the status, and so does a launcher that is not Python.
-    worthy = [
-        each
-        for each in failed
-        if (
-            shell.exit_code in child_reports.statuses(each.process)
-            and (last is None or each.kind != "error")
-        )
-        or each.process is last
-        or (each.kind == "fault" and end_time(shell) - each.time < _PROMPT_SECONDS)
-        or (shell.exit_code in child_reports.statuses(each.process) and _is_a_program(each, events))
-    ]
-    return [each for each in worthy if each.kind != "error" or _runs(each, events)][-1:]
+    started_last = max((each.started or 0 for each in children), default=0)
+    for each in reversed(failed):
+        if each.kind == "error" and not _runs(each, events):
+            continue
+        is_passed_on = shell.exit_code in statuses(each.process)
+        if is_passed_on and (last is None or each.process is last or _is_notable(each, events)):
+            return [Edge(each)]
+        # `|| exit 1` hides the status, and so does a launcher that is not Python.
+        if each.process is last or (each.kind == "fault" and each.time > started_last):
+            return [Edge(each, Ground.LIKELY)]
+    return []
+
+
+def _is_notable(failure: Failure, events: Events) -> bool:
+    return failure.kind != "error" or _is_a_program(failure, events)
 
 
 def _runs(failure: Failure, events: Events) -> bool:
-    return events.family.runs_python(failure.process) or bool(causes(failure, events))
+    return events.family.runs_python(failure.process) or bool(edges(failure, events))
 
 
-def _before_being_killed(failure: Failure, failed: list[Failure], events: Events) -> list[Failure]:
-    """A job may answer a child's failure by killing itself, and a whole group may be killed."""
+def _before_being_killed(failure: Failure, failed: list[Failure], events: Events) -> list[Edge]:
+    """A job may answer a child's failure by killing itself, or be ended for no longer working."""
     death = failure.process.death
     if death is None or death.oom_kill:
         return []
-    if death.sender is not None and events.family.with_pid(death.sender) is None:
+    is_from_outside = death.sender is not None and events.family.with_pid(death.sender) is None
+    last_ranks = {id(each) for ranks in events.family.rounds[-1:] for each in ranks}
+
+    def is_grave(child: Failure) -> bool:
+        if child.role == "child":
+            was_followed = child.process.aftermath is not None and not _may_have_gone_on(child)
+            return child.kind == "fault" and was_followed and not events.went_on(child)
+        return not is_from_outside and (id(child.process) in last_ranks or child.role == "worker")
+
+    grave = [each for each in failed if each.time < failure.time and is_grave(each)]
+    if not grave:
         return []
-    grave = [each for each in failed if each.process.role != "child" or each.kind == "fault"]
-    return [each for each in _latest(failure, grave, _PROMPT_SECONDS) if each.time < failure.time]
+    is_own_answer = is_rank(grave[-1].process) or death.sender == failure.process.pid
+    ground = Ground.NAMED if is_own_answer else Ground.LIKELY
+    return to_each(_around(grave[-1], grave, events), ground)
 
 
 def _is_started(process: Process) -> bool:
@@ -219,24 +250,12 @@ def _is_started(process: Process) -> bool:
     return is_from_multiprocessing(process) or not process.command
 
 
-def _latest(failure: Failure, failed: list[Failure], seconds: float) -> list[Failure]:
-    """The last to fail within so many seconds before `failure`, and those that failed with it."""
-    recent = [each for each in failed if not failure.time - end_time(each.process) > seconds]
-    return _around(max(recent, key=lambda each: end_time(each.process)), failed) if recent else []
+def _around(last: Failure, failed: list[Failure], events: Events) -> list[Failure]:
+    """The first of the others that ran beside `last` may have brought it down."""
 
+    def ran_beside(other: Failure) -> bool:
+        overlaps = end_time(other.process) >= (last.process.started or 0)
+        return overlaps and other.role == last.role and not events.went_on(other)
 
-def _around(last: Failure, failed: list[Failure]) -> list[Failure]:
-    """The first of those that ran beside `last` may have brought the others down."""
-    began, ended = last.process.started or 0, end_time(last.process)
-    return sorted(
-        (
-            each
-            for each in failed
-            if each is last
-            or (
-                each.process.role == last.process.role
-                and max(began, ended - _EXIT_SECONDS) <= end_time(each.process)
-            )
-        ),
-        key=lambda each: each.time,
-    )
+    together = [each for each in failed if each is last or ran_beside(each)]
+    return sorted(together, key=lambda each: each.time)

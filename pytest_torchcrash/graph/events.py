@@ -2,12 +2,13 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 from pytest_torchcrash.graph import failure as failures
 from pytest_torchcrash.graph import printed
-from pytest_torchcrash.graph.failure import Failure
-from pytest_torchcrash.graph.family import Family
+from pytest_torchcrash.graph.failure import Failure, is_there
+from pytest_torchcrash.graph.family import Family, is_python
 from pytest_torchcrash.knowledge import lost_peers, waits
 from pytest_torchcrash.knowledge.frames import NativeKind
 from pytest_torchcrash.knowledge.waits import Wait
@@ -41,6 +42,34 @@ class Events:
         if id(process) not in self._hangs:
             self._hangs[id(process)] = failures.hanging(process)
         return self._hangs[id(process)]
+
+    def states(self, processes: Iterable[Process]) -> list[Failure]:
+        """Where each one is, or else how it failed. Those that ended well are left out."""
+        found = (self.hang(each) if is_there(each) else self.failure(each) for each in processes)
+        return list(filter(None, found))
+
+    def went_on(self, failure: Failure) -> bool:
+        """Whether the job visibly worked on after it. A parent's last line may be about it."""
+        process = failure.process
+        if failure.error and failure is not self._failures.get(id(process)):
+            return failure.error.outlived
+        if process.outlived or (process.aftermath and process.aftermath.lines > 1):
+            return True
+        above = [id(each) for each in self.family.above(process)]
+        return any(
+            (each.started or 0) > failures.end_time(process)
+            and id(self.family.parent(each)) in above
+            for each in self._finished_programs
+        )
+
+    def was_got_over(self, failure: Failure) -> bool:
+        """A parent that has not learned of a failure may still work through what it has."""
+        after = failure.process.aftermath
+        return self.went_on(failure) and not (after and after.collected is None)
+
+    @functools.cached_property
+    def _finished_programs(self) -> list[Process]:
+        return [each for each in self.record.processes if each.exit_code == 0 and is_python(each)]
 
     def error(self, process: Process) -> Traceback | None:
         """The exception that ended its program, though the process may have lived on."""

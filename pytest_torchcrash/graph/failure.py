@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_torchcrash.knowledge import waits
+from pytest_torchcrash.knowledge import frames, waits
 from pytest_torchcrash.knowledge.frames import NativeKind, PythonKind
 from pytest_torchcrash.knowledge.waits import Wait
 from pytest_torchcrash.record.exceptions import Traceback
@@ -16,7 +16,8 @@ FailureKind = Literal["fault", "killed", "error", "hang"]
 DEEP = 1000  # frames: no ordinary stack has this many
 NEARLY_FULL = 0.9
 _LARGEST_FRAME = 1 << 16
-_FRESH_SECONDS = 2.5  # a waiter works through what it has before it starts to wait
+_MISTAKES = {"AttributeError", "IndexError", "KeyError", "NameError", "SyntaxError", "TypeError"}
+_MISTAKES |= {"UnboundLocalError", "ZeroDivisionError"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +66,12 @@ class Failure:
         if self.error:
             return f"{self.error.type}: {self.error.message}"
         return self.process.message or ""
+
+    @property
+    def was_not_meant(self) -> bool:
+        """A parent may have killed its child, and a tool's exit status may be an answer."""
+        death = self.process.death
+        return self.kind == "fault" or bool(self.error or (death and death.oom_kill))
 
     @property
     def time(self) -> float:
@@ -128,16 +135,10 @@ def is_there(process: Process) -> bool:
     return process.left_running or process.seen is not None
 
 
-def is_old(failure: Failure, waiter: Failure, record: Record) -> bool:
-    """Whether the waiter went on for a while after the failure."""
-    if failure.error and failure.error.outlived:
-        return True
-    stop, thread = record.stop, waiter.waiting
-    if not (stop and stop.time and thread):
-        return False
-    waited = max(thread.asleep or 0, stop.quiet or 0)
-    ended = failure.time if failure.error else end_time(failure.process)
-    return bool(waited) and ended < stop.time - waited - _FRESH_SECONDS
+def is_users_mistake(error: Traceback, record: Record) -> bool:
+    """An OSError, a RuntimeError or a ValueError may as well come from a disk or the data."""
+    innermost = error.stack.frames[:1] if error.type in _MISTAKES else ()
+    return any(frames.is_users(frame, record) for frame in innermost)
 
 
 def is_overflow(failure: Failure) -> bool | None:

@@ -36,6 +36,11 @@ def by_process(record: Record, family: Family) -> dict[int, Traceback]:
         return {id(each): each.raised for each in record.processes if each.raised}
     left = [each for each in all_of(record) if each.fatal and each.origin != "feeder"]
     found: dict[int, Traceback] = {}
+    for process in record.processes:
+        if error := _known_own(process, record, family):
+            printed = [each for each in left if _is_same(each, error)]
+            found[id(process)] = printed[-1] if printed else error
+            left = [each for each in left if each is not found[id(process)]]
     latest_first = sorted(record.processes, key=end_time, reverse=True)
     tests = _names_its_rank, _was_in_flight, _was_uncaught, _stopped_the_ranks, _was_its_last_word
     for is_own in tests:
@@ -63,6 +68,20 @@ def last_words(record: Record) -> str | None:
     lines = [line.strip() for line in output[-_BUFFERED:].splitlines() if line.strip()]
     is_progress = progress.shape(lines[-1]) in map(progress.shape, lines[-4:-1]) if lines else True
     return None if is_progress else lines[-1]
+
+
+def _known_own(process: Process, record: Record, family: Family) -> Traceback | None:
+    """One that was read from its memory, or from a file that only it writes its errors to."""
+    ending = (each for each in reversed(process.exceptions) if each.fatal)
+    return next((each for each in ending if _was_uncaught(each, process, record, family)), None)
+
+
+def _is_same(printed: Traceback, read: Traceback) -> bool:
+    """A traceback that was passed on begins where it was first raised."""
+    stacks = (printed.relayed_at or printed.stack, read.relayed_at or read.stack)
+    one, other = ([(each.file, each.line) for each in stack.frames[-3:]] for stack in stacks)
+    is_group = read.type.endswith("ExceptionGroup")
+    return one == other and (is_group or printed.type.endswith(read.type))
 
 
 def _names_its_rank(error: Traceback, process: Process, record: Record, family: Family) -> bool:

@@ -1,20 +1,23 @@
-"""Following "was ended by" and "waits for" from one process, until they lead no further."""
+"""The walk: following "was ended by" and "waits for" from one process, until the edges stop."""
 
 import enum
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.graph import endings, waiting, wakers
+from pytest_torchcrash.graph import endings, waiting
+from pytest_torchcrash.graph.edges import Basis, Edge, Ground
 from pytest_torchcrash.graph.events import Events
-from pytest_torchcrash.graph.failure import Failure, is_old, label, main_thread
+from pytest_torchcrash.graph.failure import Failure, label, main_thread
 from pytest_torchcrash.knowledge import lost_peers, waits
+from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.knowledge.waits import Wait
-from pytest_torchcrash.record.model import Process
+from pytest_torchcrash.record.model import Process, Thread
 
 _BUSY = 0.5  # of a core
+_SAMPLED_SECONDS = 3.0
 _MAX_STEPS = 64
-_ON_THE_PROGRAM = (Wait.BATCH, Wait.MESSAGE, Wait.RESULT, Wait.QUEUE, Wait.EVENT, Wait.LOCK)
+_ON_THE_PROGRAM = (Wait.BATCH, *waits.ON_OBJECTS)
 _OF_A_SERVER = (Wait.EVENT_LOOP, Wait.CLIENT)
 
 
@@ -25,7 +28,7 @@ class End(enum.IntEnum):
     FAILURE = enum.auto()
     BUSY = enum.auto()
     BLOCKED = enum.auto()  # by something outside the job, or in native code
-    OLD_FAILURE = enum.auto()  # the waiter went on for a while after it
+    OLD_FAILURE = enum.auto()  # the job worked on after it
     DEADLOCK = enum.auto()
     GONE = enum.auto()  # nothing is left that could end its wait
     ASLEEP = enum.auto()
@@ -38,21 +41,64 @@ class End(enum.IntEnum):
 class Trail(NamedTuple):
     """Each of `steps` follows from the next. In a deadlock, the last waits for the one at `first`.
 
-    `first` is the position of the first failure.
+    `first` is the position of the first failure. The steps in `doubted` only possibly follow from
+    the next one, and `others` are the ends to which they may lead instead.
     """
 
     steps: tuple[Failure, ...]
     end: End
     first: int
+    doubted: tuple[int, ...] = ()
+    others: tuple[Failure, ...] = ()
+    is_idle_circle: bool = False  # its last step may only have nothing to do
 
     @property
     def failure(self) -> Failure:
         return self.steps[self.first]
 
+    @property
+    def basis(self) -> Basis:
+        """An answer is as sure as its weakest edge."""
+        return "possible" if self.doubted else "observed"
+
 
 def follow(start: Failure, events: Events, stop_at: Collection[Process] = ()) -> Trail:
     """`stop_at` are the ranks, other than `start`, at which the trail is to end."""
-    return _Search(events, {id(each) for each in stop_at}).trail((start,))
+    trail = _Search(events, {id(each) for each in stop_at}).trail((start,))
+    return _without_relays(trail, events)
+
+
+def everything_behind(starts: Iterable[Failure], events: Events) -> Iterator[Failure]:
+    """Each thread, task and program whose progress could end these waits, and they themselves."""
+    left, seen = list(starts), set()
+    while left:
+        step = left.pop()
+        if step.kind == "hang" and _key(step) not in seen:
+            seen.add(_key(step))
+            yield step
+            left += (each.to for each in edges(step, events))
+
+
+def edges(step: Failure, events: Events) -> list[Edge]:
+    """The one place that turns a record's facts into edges. A log has no tree, and gives none."""
+    if events.record.log:
+        return []
+    if step.kind == "hang":
+        return waiting.edges(step, events)
+    if events.failure(step.process) is not step:  # it has not ended its process
+        has_ended_thread = step.error is not None and step.error.origin in ("thread", "task")
+        return endings.edges(step, events) if has_ended_thread else []
+    found = endings.edges(step, events)
+    if found or step.error is None or step.raised_in:
+        return found
+    if lost_peers.has_waited_in_vain(step.error) or lost_peers.has_lost_child(step.error):
+        return waiting.after_timeout(step, events)
+    return []
+
+
+class _Branch(NamedTuple):
+    edge: Edge
+    trail: Trail
 
 
 class _Search:
@@ -69,56 +115,41 @@ class _Search:
 
     def _best(self, path: tuple[Failure, ...]) -> Trail:
         step, here = path[-1], len(path) - 1
-        found, known = [], []
-        for cause in self._causes(step) if len(path) < _MAX_STEPS else ():
+        branches, known = [], []
+        own_edges = edges(step, self._events) if len(path) < _MAX_STEPS else []
+        for edge in own_edges:
+            cause = edge.to
             again = next((at for at, each in enumerate(path) if _key(each) == _key(cause)), None)
             if self._is_another_rank(cause, path):
                 if id(path[0].process) not in self._stop_at:
-                    found.append(Trail((*path, cause), End.RANKS, len(path)))
+                    branches.append(_Branch(edge, Trail((*path, cause), End.RANKS, len(path))))
                 elif _may_send(cause, step):
                     return Trail(path, End.PEERS, here)
             elif again is not None:
-                found += _circle(path, again)
+                branches += (_Branch(edge, each) for each in _circle(path, again, edge))
             elif _key(cause) in self._ends:
                 known.append(self._ends[_key(cause)])
             else:
-                found.append(self.trail((*path, cause)))
-        best = _choose(found, step)
-        if best and (best.end is not End.IDLE or best.first < here):
-            return best
+                branches.append(_Branch(edge, self.trail((*path, cause))))
+        if branches := [each for each in branches if _explains(each, step, here)]:
+            return _choose(branches, here)
         # What it waits for has a trail already, as the rest of a pipeline has.
         is_explained = step.wait in _ON_THE_PROGRAM and any(end is not End.IDLE for end in known)
-        if is_explained or (known and step.wait is Wait.PIPE):
+        if is_explained or (known and step.wait is Wait.PIPE) or _is_relay(step, self._events):
             return Trail(path, End.IDLE, here)
-        return Trail(path, self._end(path), here)
+        end = self._end(step)
+        is_unread = any(each.ground is Ground.UNKNOWN for each in own_edges)
+        return Trail(path, end, here, (here,) if is_unread and end is End.GONE else ())
 
     def _is_another_rank(self, cause: Failure, path: tuple[Failure, ...]) -> bool:
         is_own = cause.process is path[0].process or cause.process is path[-1].process
         return id(cause.process) in self._stop_at and not is_own
 
-    def _causes(self, step: Failure) -> list[Failure]:
-        if self._events.record.log:
-            return []  # it has no tree
-        if step.kind == "hang":
-            return waiting.causes(step, self._events)
-        if self._events.failure(step.process) is not step:  # it has not ended its process
-            has_ended_thread = step.error is not None and step.error.origin in ("thread", "task")
-            return endings.causes(step, self._events) if has_ended_thread else []
-        found = endings.causes(step, self._events)
-        if found or step.error is None or step.raised_in:
-            return found
-        if lost_peers.has_waited_in_vain(step.error) or lost_peers.has_lost_child(step.error):
-            return waiting.after_timeout(step, self._events)
-        return []
-
-    def _end(self, path: tuple[Failure, ...]) -> End:
-        step = path[-1]
+    def _end(self, step: Failure) -> End:
         if step.kind != "hang":
             if self._events.echo(step):
                 return End.ECHO
-            waiters = [each for each in path[:-1] if each.kind == "hang"] or path[:-1]
-            went_on = bool(waiters) and is_old(step, waiters[-1], self._events.record)
-            return End.OLD_FAILURE if went_on else End.FAILURE
+            return End.OLD_FAILURE if self._events.was_got_over(step) else End.FAILURE
         thread = step.waiting
         if step.wait in waits.FOR_RANKS:
             return End.PEERS
@@ -127,33 +158,121 @@ class _Search:
         if thread and (thread.running if thread.cpu is None else thread.cpu >= _BUSY):
             return End.BUSY
         if step.wait is Wait.TIME:
-            return End.POLLING if thread and wakers.is_polling(thread) else End.ASLEEP
+            return End.POLLING if thread and _keeps_waking(thread) else End.ASLEEP
+        if thread and thread.awaits and thread.awaits.kind == "loop":
+            return End.BLOCKED
+        if thread and waiting.polls(step) and _keeps_waking(thread):
+            return End.POLLING
         # Without native stacks or all of its threads, we may have missed what it waits for.
         is_complete = thread is not None and thread.running is not None
         return End.GONE if step.wait in _ON_THE_PROGRAM and is_complete else End.BLOCKED
 
 
-def _choose(found: list[Trail], step: Failure) -> Trail | None:
-    if step.wait is Wait.EVENT_LOOP:  # an idle server may well not be what it awaits
-        found = [each for each in found if each.steps[-1].wait not in _OF_A_SERVER]
-    if any(map(_ends_in_a_stuck_one, found)):
-        found = [each for each in found if not _is_a_last_resort(each)]
-    return min(found, key=lambda each: each.end, default=None)
+def _explains(branch: _Branch, step: Failure, here: int) -> bool:
+    edge, trail = branch
+    if trail.end is End.IDLE:
+        return trail.first < here
+    last = trail.steps[-1]
+    # A monitor or an idle server is no cause, unless something shows that it is awaited.
+    is_routine = trail.end is End.POLLING or last.wait in _OF_A_SERVER
+    is_loops_guess = step.wait is Wait.EVENT_LOOP and edge.ground is Ground.LIKELY
+    if edge.ground is Ground.UNKNOWN or is_loops_guess:
+        return not (is_routine or trail.is_idle_circle)
+    return True
 
 
-def _circle(path: tuple[Failure, ...], start: int) -> list[Trail]:
+def _choose(branches: list[_Branch], here: int) -> Trail:
+    """The edge is observed if it is named, or if no other can be the one."""
+    (edge, best), *rest = sorted(branches, key=_doubt)
+    if edge.ground is Ground.NAMED:
+        return best
+    ends = {_key(each.trail.failure): each.trail for each in rest if not each.trail.is_idle_circle}
+    ends.pop(_key(best.failure), None)
+    if edge.ground is Ground.REACHES and not ends:
+        return best
+    others = tuple(each.failure for each in ends.values() if each.first > here)
+    return best._replace(doubted=(here, *best.doubted), others=best.others + others)
+
+
+def _doubt(branch: _Branch) -> tuple[object, ...]:
+    """Of two that are asleep, the one that has slept for longer comes first."""
+    edge, trail = branch
+    last = trail.steps[-1].waiting or Thread()
+    is_resting = trail.end >= End.POLLING or trail.steps[-1].wait is Wait.CLIENT
+    is_unread = edge.ground is Ground.UNKNOWN and trail.end > End.FAILURE
+    slept = (last.asleep or 0) if trail.end in (End.ASLEEP, End.POLLING) else 0
+    return (
+        trail.is_idle_circle,
+        is_resting,
+        trail.end is End.OLD_FAILURE,
+        is_unread,
+        trail.end,
+        -slept,
+    )
+
+
+def _circle(path: tuple[Failure, ...], start: int, edge: Edge) -> list[Trail]:
     """The last step waits for the one at `start`. That is not always a deadlock."""
     last, first = path[-1], path[start]
     if any(map(_is_writing, path[start:])):
         return [Trail(path, End.DEADLOCK, start)]
     if _has_finished(first):
         return []  # it waits for nothing but the end of the others
-    if all(each.wait is not Wait.EVENT_LOOP for each in path[start:]):
+    if edge.ground is Ground.UNKNOWN:
+        return [Trail(path, End.DEADLOCK, start)] if last.wait is Wait.LOCK else []
+    is_named = last.wait is Wait.SOCKET and last.process is not first.process
+    if edge.ground is not Ground.NAMED and not is_named:
+        # The first could have served the last. If it waits for that one's lock or its result, it
+        # is still the last that has stopped.
+        if first.wait in (Wait.LOCK, Wait.RESULT, Wait.EVENT_LOOP, Wait.TIME) or waiting.polls(
+            last
+        ):
+            return []
+        return [Trail(path, End.DEADLOCK, start, is_idle_circle=True)]
+    if all(each.wait is not Wait.EVENT_LOOP or _names_its_task(each) for each in path[start:]):
         return [Trail(path, End.DEADLOCK, start)]
     # An event loop watches more than it awaits. A process that only listens to it is not at fault.
     if first.wait is Wait.EVENT_LOOP and last.process is not first.process:
         return [Trail(path, End.IDLE, start)]
     return [Trail(path, End.BLOCKED, len(path) - 1)]
+
+
+def _keeps_waking(thread: Thread) -> bool:
+    """Whether it ran within the last few samples of its activity."""
+    if thread.asleep is None:
+        return bool(thread.awaits or thread.polls)
+    return thread.asleep < _SAMPLED_SECONDS
+
+
+def _names_its_task(loop: Failure) -> bool:
+    return loop.waiting is not None and loop.waiting.awaits is not None
+
+
+def _is_relay(step: Failure, events: Events) -> bool:
+    """Whether it is a library's thread that only passes messages on, as a pool has several."""
+    thread = step.waiting
+    if thread is None or thread is main_thread(step.process) or not thread.python.frames:
+        return False
+    if waits.users_frames(thread, events.record) or PythonKind.RUNS_TASK.is_in(
+        thread.python.frames
+    ):
+        return False
+    is_on_a_lock = thread.awaits is not None and thread.awaits.kind == "lock"
+    return step.wait in (*waits.ON_OBJECTS, Wait.CLIENT) and not is_on_a_lock
+
+
+def _without_relays(trail: Trail, events: Events) -> Trail:
+    last = len(trail.steps) - 1
+    kept = [
+        at
+        for at, step in enumerate(trail.steps)
+        if at in (0, trail.first, last) or not _is_relay(step, events)
+    ]
+    doubted = {max(place for place, at in enumerate(kept) if at <= each) for each in trail.doubted}
+    steps = tuple(trail.steps[at] for at in kept)
+    return trail._replace(
+        steps=steps, first=kept.index(trail.first), doubted=tuple(sorted(doubted))
+    )
 
 
 def _may_send(rank: Failure, waiter: Failure) -> bool:
@@ -164,20 +283,6 @@ def _may_send(rank: Failure, waiter: Failure) -> bool:
 
 def _is_writing(step: Failure) -> bool:
     return bool(step.waiting and step.waiting.call and step.waiting.call.name == "write")
-
-
-def _ends_in_a_stuck_one(trail: Trail) -> bool:
-    """A sleep in a `while` loop may be a monitor's."""
-    last = trail.steps[-1].waiting
-    is_periodic = last is not None and (last.polls or "").startswith("while")
-    return trail.end is End.GONE or (trail.end is End.ASLEEP and not is_periodic)
-
-
-def _is_a_last_resort(trail: Trail) -> bool:
-    """Whoever waits for a message closes a circle, though it may only have nothing to do."""
-    last = trail.steps[-1]
-    is_idle = last.wait in (Wait.MESSAGE, Wait.QUEUE) and not _is_writing(last)
-    return trail.end is End.OLD_FAILURE or (trail.end is End.DEADLOCK and is_idle)
 
 
 def _key(step: Failure) -> object:

@@ -1,73 +1,79 @@
-"""Who could end a thread's wait: a thread, a process, or one that has already failed."""
-
-import dataclasses
-import re
-from collections.abc import Iterable
+"""Who could end a thread's wait: a thread, a task, a process, or one that has already failed."""
 
 from msgspec.structs import replace
 
-from pytest_torchcrash.graph import connections, wakers
+from pytest_torchcrash.graph import connections, sharers
 from pytest_torchcrash.graph import failure as failures
+from pytest_torchcrash.graph.edges import Edge, Ground, to_each
 from pytest_torchcrash.graph.events import Events
 from pytest_torchcrash.graph.failure import Failure, hanging, is_there, main_thread
-from pytest_torchcrash.graph.family import is_from_multiprocessing, is_rank
-from pytest_torchcrash.knowledge import frames, launchers, lost_peers, waits
+from pytest_torchcrash.graph.family import is_python, is_rank
+from pytest_torchcrash.knowledge import lost_peers, waits
 from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.knowledge.waits import Wait
 from pytest_torchcrash.logs.formats import tracebacks
 from pytest_torchcrash.record.exceptions import Origin
 from pytest_torchcrash.record.model import Process, Role, Thread
 
-_PIPE = re.compile(r"pipe:\[(\d+)\]")
 
-
-def causes(hang: Failure, events: Events) -> list[Failure]:
+def edges(hang: Failure, events: Events) -> list[Edge]:
     process, thread = hang.process, hang.waiting or Thread()
     if error := exception_behind(hang, events):
-        return [error]
+        return [Edge(error)]
     children = events.family.children(process)
-    if not is_rank(process) and any(is_rank(each) and is_there(each) for each in children):
-        return _states(filter(is_rank, children), events)  # a launcher, however it waits
+    if is_launcher(process, events):  # however it waits
+        return to_each(events.states(filter(is_rank, children)))
+    if not thread.python.frames and hang.wait in (Wait.NOTHING, Wait.CHILD) and not thread.call:
+        return _of_a_program(process, events)
     match hang.wait:
         case Wait.BATCH:
-            workers = [each for each in children if each.role == "worker"]
-            pinning = [
-                each for each in process.threads if PythonKind.PINS_MEMORY.is_in(each.python.frames)
-            ]
-            at_work = [
-                each for each in _hangs(process, pinning) if each.wait in (Wait.NOTHING, Wait.GPU)
-            ]
-            lost = _printed(hang, events, "feeder", "worker") + _printed(hang, events, "thread")
-            return _states(workers, events) + at_work + lost
+            return _of_a_loader(hang, events)
         case Wait.CHILD:
-            return _children(hang, children, events)
+            return _of_a_parent(hang, events)
         case Wait.PIPE:
-            return _at_other_end(hang, events)
-        case Wait.SOCKET | Wait.CLIENT | Wait.EVENT_LOOP:
-            tasks = _printed(hang, events, "task") if hang.wait is Wait.EVENT_LOOP else []
-            fresh = [each for each in tasks if not failures.is_old(each, hang, events.record)]
-            return connections.causes(hang, events) + fresh
+            return connections.of_pipes(hang, thread.call, events)
+        case Wait.SOCKET | Wait.CLIENT:
+            return connections.of_sockets(hang, thread.call, events) + _unnoticed(hang, events)
+        case Wait.EVENT_LOOP:
+            return _of_a_loop(hang, events) + _unnoticed(hang, events)
         case Wait.FILE_LOCK:
             holder = events.family.with_pid(thread.call.pid if thread.call else None)
-            return _states([holder] if holder and holder is not process else [], events)
-        case Wait.MESSAGE | Wait.RESULT:
-            processes = _relatives(process, hang.wait, events)
-            relatives = _in_manager(hang, processes, events) or _states(processes, events)
-            lost = _printed(hang, events, "feeder", "child") + _printed(hang, events, "thread")
-            threads = [each for each in _threads(hang, events) if not _awaits_task(each, hang)]
-            return wakers.likely(relatives + threads, hang, events.record) + lost
+            return to_each(events.states([holder] if holder and holder is not process else []))
         case Wait.THREAD:
-            return _joined(hang, events)
-        case Wait.QUEUE | Wait.EVENT | Wait.LOCK:
-            threads = wakers.likely(_threads(hang, events), hang, events.record)
-            return threads + _printed(hang, events, "thread")
-        case Wait.PEERS | Wait.RENDEZVOUS if not is_rank(process):
-            return _states(_siblings(process, events), events)  # ranks that nothing has numbered
-        case Wait.TIME if thread is main_thread(process):
-            return _watched(hang, children, events) + _polled(hang, events)
-        case Wait.NOTHING if not process.threads:  # nothing could be read of it
-            return _states(filter(is_there, children), events)
+            return _of_a_join(hang, events)
+        case Wait.MESSAGE | Wait.RESULT | Wait.QUEUE | Wait.EVENT | Wait.LOCK:
+            return _of_an_object(hang, events)
+        case Wait.REMOTE:
+            return _of_a_remote_call(hang, events)
+        case Wait.PEERS | Wait.RENDEZVOUS if not is_rank(process):  # nothing has numbered them
+            return to_each(events.states(_siblings(process, events)), Ground.LIKELY)
+        case Wait.TIME if thread.awaits or thread.polls:
+            return _of_a_poll(hang, events)
     return []
+
+
+def is_launcher(process: Process, events: Events) -> bool:
+    children = events.family.children(process)
+    return not is_rank(process) and any(is_rank(each) and is_there(each) for each in children)
+
+
+def polls(hang: Failure) -> bool:
+    """Whether it wakes by itself, to look at something that we may not see."""
+    awaits = hang.waiting.awaits if hang.waiting else None
+    return hang.wait is Wait.TIME or (hang.wait is Wait.EVENT and bool(awaits and awaits.timed))
+
+
+def is_open(hang: Failure, events: Events) -> bool:
+    """Whether something that is not on the graph may end its wait."""
+    if not hang.python.frames or is_launcher(hang.process, events):
+        return False
+    if hang.wait in (*waits.FOR_RANKS, Wait.WORK):
+        return False
+    if polls(hang):
+        return True
+    is_main = hang.waiting is main_thread(hang.process)
+    is_the_programs = is_main or bool(waits.users_frames(hang.waiting, events.record))
+    return is_the_programs and not edges(hang, events)
 
 
 def exception_behind(hang: Failure, events: Events) -> Failure | None:
@@ -99,81 +105,139 @@ def _was_missed(process: Process, events: Events) -> bool:
     return bool(ends) and all(map(events.echo, ends))
 
 
-def after_timeout(failure: Failure, events: Events) -> list[Failure]:
-    """Whom a process had waited for, when it raised that nothing had come."""
+def after_timeout(failure: Failure, events: Events) -> list[Edge]:
+    """The children and threads behind a timeout."""
     children = events.family.children(failure.process)
     stuck = [
         hanging(each) for each in children if each.seen is not None and not events.failure(each)
     ]
     role: Role = "worker" if any(each.role == "worker" for each in children) else "child"
-    return stuck + _printed(failure, events, "feeder", role) + _printed(failure, events, "thread")
+    lost = _printed(failure, events, "feeder", role) + _printed(failure, events, "thread")
+    return to_each(stuck, Ground.NAMED if role == "worker" else Ground.LIKELY) + lost
 
 
-def _states(processes: Iterable[Process], events: Events) -> list[Failure]:
-    """Where each one is, or else how it failed. Those that ended well are left out."""
-    found = (events.hang(each) if is_there(each) else events.failure(each) for each in processes)
-    return list(filter(None, found))
+def _of_a_program(process: Process, events: Events) -> list[Edge]:
+    """One that is not Python, such as a shell, has monitors and filters beside its program."""
+    children = [each for each in events.family.children(process) if is_there(each)]
+    last = []
+    if not is_python(process):
+        in_front = [each for each in children if each.in_background is False]
+        if None in (each.in_background for each in children):  # the foreground was started last
+            last = [each for each in children[-1:] if not _is_filter(each, children)]
+        children = in_front or children
+    programs = list(filter(events.family.runs_python, children))
+    with_torch = [
+        each for each in programs if any(it.has_torch for it in (each, *events.family.below(each)))
+    ]
+    chosen = with_torch or programs or children
+    others = [each for each in last if all(each is not one for one in chosen)]
+    return to_each(events.states(reversed(chosen))) + to_each(events.states(others), Ground.UNKNOWN)
 
 
-def _hangs(process: Process, threads: Iterable[Thread]) -> list[Failure]:
-    return [hanging(process, each) for each in threads]
+def _is_filter(process: Process, siblings: list[Process]) -> bool:
+    written = {pipe for each in siblings if each is not process for pipe in each.writes}
+    return not written.isdisjoint(process.reads)
 
 
-def _children(hang: Failure, children: list[Process], events: Events) -> list[Failure]:
+def _of_a_loader(hang: Failure, events: Events) -> list[Edge]:
+    process = hang.process
+    workers = [each for each in events.family.children(process) if each.role == "worker"]
+    pinning = (each for each in process.threads if PythonKind.PINS_MEMORY.is_in(each.python.frames))
+    states = (hanging(process, each) for each in pinning)
+    at_work = [each for each in states if each.wait in (Wait.NOTHING, Wait.GPU)]
+    lost = _printed(hang, events, "feeder", "worker") + _printed(hang, events, "thread")
+    return to_each(events.states(workers) + at_work) + lost
+
+
+def _of_a_parent(hang: Failure, events: Events) -> list[Edge]:
     call = hang.waiting.call if hang.waiting else None
     if call and (child := events.family.with_pid(call.pid)):
-        return _states([child], events)
-    alive = list(filter(is_there, children))
-    polled = _at_other_end(hang, events)
-    programs = list(filter(events.family.runs_python, alive))
-    # A shell's monitors run beside the program that it started last.
-    return polled or _states(reversed(programs or alive), events)
+        return to_each(events.states([child]))
+    if handles := _with_handles(hang, events):
+        return to_each(handles)
+    return connections.of_pipes(hang, call, events) or _of_a_program(hang.process, events)
 
 
-def _at_other_end(hang: Failure, events: Events) -> list[Failure]:
-    call = hang.waiting.call if hang.waiting else None
-    pipes = {int(found[1]) for name in (call.files if call else ()) if (found := _PIPE.match(name))}
-    is_writing = call is not None and call.name == "write"
-    holders = [
-        each
-        for each in events.record.processes
-        if pipes & set(each.reads if is_writing else each.writes)
-        and not launchers.is_cleaner(each.command)
+def _with_handles(hang: Failure, events: Events) -> list[Failure]:
+    """The processes whose handles it polls."""
+    keys = sharers.keys_of(hang.waiting or Thread())
+    return events.states(each for each in events.record.processes if f"pid:{each.pid}" in keys)
+
+
+def _of_a_loop(hang: Failure, events: Events) -> list[Edge]:
+    process, thread = hang.process, hang.waiting or Thread()
+    if thread.loop is not None:
+        return connections.of_loop(hang, events)
+    if thread.awaits and (main_task := sharers.edges(hang, events)):
+        return main_task
+    own = [
+        hanging(process, each)
+        for each in process.tasks
+        if each.loop == thread.tid and waits.users_frames(each, events.record)
     ]
-    others = _states((each for each in holders if each is not hang.process), events)
-    if not others and is_writing and PythonKind.SPAWN.is_in(hang.python.frames):
-        # It keeps the child's end open while it sends the arguments, so it never learns of a death.
-        children = events.family.children(hang.process)
-        others = _states(
-            [each for each in children if not launchers.is_cleaner(each.command)][-1:], events
-        )
-    is_own = any(each is hang.process for each in holders)
-    return others + (_threads(hang, events) if is_own and not others else [])
+    lost = _printed(hang, events, "task")
+    return (to_each(own, Ground.LIKELY) or connections.of_loop(hang, events)) + lost
 
 
-def _relatives(process: Process, wait: Wait, events: Events) -> list[Process]:
-    """Those with which it can share a queue or a pool."""
-    found = list(filter(_is_started, events.family.children(process)))
-    parent = events.family.parent(process)
-    if wait is Wait.MESSAGE and parent and _is_started(process):
-        found += [parent, *filter(_is_started, _siblings(process, events))]
-    elif wait is Wait.MESSAGE and parent and process.role == "worker":
-        # Its parent waits for it, and another worker may hold their lock.
-        beside = (each for each in events.family.children(parent) if each is not process)
-        found += [each for each in beside if _is_started(each) or _is_elsewhere(each, events)]
-    return found
+def _of_a_join(hang: Failure, events: Events) -> list[Edge]:
+    process, thread = hang.process, hang.waiting or Thread()
+    joined = [each for each in process.threads if thread.joins and each.tid == thread.joins]
+    keep_it_alive = [
+        each for each in process.threads if each.daemon is False and each is not thread
+    ]
+    found = joined or keep_it_alive
+    return to_each(hanging(process, each) for each in found) or sharers.edges(hang, events)
 
 
-def _is_elsewhere(worker: Process, events: Events) -> bool:
-    return (
-        worker.role == "worker"
-        and is_there(worker)
-        and events.hang(worker).wait is not Wait.MESSAGE
-    )
+def _of_an_object(hang: Failure, events: Events) -> list[Edge]:
+    thread, found = hang.waiting or Thread(), sharers.edges(hang, events)
+    if any(each.ground is Ground.NAMED for each in found):
+        return found
+    if thread.call and not any(each.ground is Ground.REACHES for each in found):
+        found += _of_sentinels(hang, events)
+    if thread.loop is not None:
+        return found + _printed(hang, events, "task")
+    if hang.wait in (Wait.MESSAGE, Wait.RESULT):
+        found += _printed(hang, events, "feeder", "child")
+    return found + _printed(hang, events, "thread")
 
 
-def _is_started(process: Process) -> bool:
-    return is_from_multiprocessing(process) and process.role != "worker"
+def _of_sentinels(hang: Failure, events: Events) -> list[Edge]:
+    """A child has the only other end of the pipe by which multiprocessing learns of its exit."""
+    call = hang.waiting.call if hang.waiting else None
+    if call is None or call.name != "poll":
+        return []
+    own = {f"pipe:[{inode}]" for inode in hang.process.writes}
+    files = tuple(name for name in call.files if name not in own)
+    return connections.of_pipes(hang, replace(call, files=files), events)
+
+
+def _of_a_remote_call(hang: Failure, events: Events) -> list[Edge]:
+    """Any thread below it that runs the user's code may have the call."""
+    found = [
+        hanging(process, thread)
+        for process in filter(is_there, events.family.below(hang.process))
+        for thread in process.threads
+        if waits.users_frames(thread, events.record)
+    ]
+    return to_each(found, Ground.LIKELY)
+
+
+def _of_a_poll(hang: Failure, events: Events) -> list[Edge]:
+    found = to_each(_with_handles(hang, events), Ground.LIKELY) + sharers.edges(hang, events)
+    is_main = hang.waiting is main_thread(hang.process)
+    if not is_main or found:
+        return found
+    lost = [each for each in _printed(hang, events, "thread") if not events.went_on(each.to)]
+    return lost + _unnoticed(hang, events)
+
+
+def _unnoticed(hang: Failure, events: Events) -> list[Edge]:
+    """Children that have failed, and whose status it never asked for."""
+    children = events.family.children(hang.process) if events.record.stop else []
+    failed = events.states(each for each in children if each.pid in hang.process.unreaped)
+    unmeant = (each for each in failed if each.was_not_meant and not events.went_on(each))
+    return to_each(unmeant, Ground.LIKELY)
 
 
 def _siblings(process: Process, events: Events) -> list[Process]:
@@ -182,87 +246,9 @@ def _siblings(process: Process, events: Events) -> list[Process]:
     return [each for each in others if each is not process and each.command == process.command]
 
 
-def _threads(hang: Failure, events: Events) -> list[Failure]:
-    """The process's other threads that do the program's work. A library's monitors do not."""
-    main = main_thread(hang.process)
-    return _hangs(
-        hang.process,
-        (
-            each
-            for each in hang.process.threads
-            if each is not hang.waiting
-            and (
-                each is main
-                or PythonKind.RUNS_TASK.is_in(each.python.frames)
-                or any(frames.is_users(frame, events.record) for frame in each.python.frames)
-            )
-        ),
-    )
-
-
-def _awaits_task(other: Failure, hang: Failure) -> bool:
-    """Whether both wait for a result, and `other` is outside the pool that `hang` works in."""
-    in_pool = [PythonKind.RUNS_TASK.is_in(each.python.frames) for each in (hang, other)]
-    return hang.wait is other.wait is Wait.RESULT and in_pool == [True, False]
-
-
-def _joined(hang: Failure, events: Events) -> list[Failure]:
-    thread, threads = hang.waiting or Thread(), hang.process.threads
-    if thread.joins:
-        joined = _hangs(hang.process, (each for each in threads if each.tid == thread.joins))
-        # A pool's own thread only waits for the pool's processes.
-        if all(each.wait is Wait.MESSAGE and not _has_users_code(each, events) for each in joined):
-            return _states(_relatives(hang.process, Wait.RESULT, events), events) or joined
-        return joined
-    keep_it_alive = [each for each in threads if each.daemon is False and each is not thread]
-    return _hangs(hang.process, keep_it_alive) or _threads(hang, events)
-
-
-def _watched(hang: Failure, children: list[Process], events: Events) -> list[Failure]:
-    """A loop that sleeps may wait for a flag that a failed thread or child was to set."""
-    if not (hang.waiting and (hang.waiting.polls or wakers.is_polling(hang.waiting))):
-        return []
-
-    def is_missed(child: Failure) -> bool:
-        is_known = child.process.pid not in hang.process.unreaped
-        got_over = is_known and failures.is_old(child, hang, events.record)
-        return bool(child.error or child.kind == "fault") and not got_over
-
-    ended = (each for each in children if _is_started(each) and not is_there(each))
-    found = [
-        *filter(is_missed, _states(ended, events)),
-        *_printed(hang, events, "thread"),
-        *connections.unnoticed_deaths(hang, events),
-    ]
-    return [each for each in found if not (each.error and each.error.outlived)]
-
-
-def _polled(hang: Failure, events: Events) -> list[Failure]:
-    """Those whose end or result the loop asks for."""
-    wait = waits.polled(hang.waiting.polls) if hang.waiting else None
-    return causes(dataclasses.replace(hang, wait=wait), events) if wait else []
-
-
-def _in_manager(hang: Failure, relatives: list[Process], events: Events) -> list[Failure]:
-    """The threads in which a manager runs the user's methods, if it is one that is called."""
-    if not PythonKind.CALLS_MANAGER.is_in(hang.python.frames):
-        return []
-    threads = (each for process in relatives for each in _hangs(process, process.threads))
-    return [
-        each
-        for each in threads
-        if PythonKind.SERVES_MANAGER.is_in(each.python.frames) and _has_users_code(each, events)
-    ]
-
-
-def _has_users_code(hang: Failure, events: Events) -> bool:
-    stack = hang.waiting.python.frames if hang.waiting else ()
-    return any(frames.is_users(frame, events.record) for frame in stack)
-
-
 def _printed(
     waiter: Failure, events: Events, origin: Origin, raised_in: Role | None = None
-) -> list[Failure]:
+) -> list[Edge]:
     """The last exception that ended a thread or dropped an item. Its text names no process."""
     process = waiter.process
     errors = [
@@ -274,7 +260,5 @@ def _printed(
     ]
     if raised_in == "child" and not events.family.children(process):
         raised_in = None
-    return [
-        Failure("error", process, replace(each, relayed_at=waiter.python), raised_in)
-        for each in errors[-1:]
-    ]
+    found = (replace(each, relayed_at=waiter.python) for each in errors[-1:])
+    return to_each((Failure("error", process, each, raised_in) for each in found), Ground.LIKELY)

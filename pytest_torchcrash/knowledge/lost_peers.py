@@ -31,6 +31,14 @@ def is_of_a_connection(error: Traceback) -> bool:
     return bool(_TABLE["of_any_connection"].match(error.type))
 
 
+def found_no_server(error: Traceback) -> bool:
+    return bool(_TABLE["no_server"].search(_text(error)))
+
+
+def misses_output(error: Traceback) -> bool:
+    return bool(_TABLE["no_output"].search(error.type))
+
+
 def has_lost_peer(error: Traceback | None) -> bool:
     """Python's own errors for a closed pipe or socket may be about anything: a server, `head`."""
     if error is None or is_of_a_connection(error):

@@ -17,7 +17,6 @@ _NAMES_A_RANK = re.compile(
     r"(?i)rank\b|rank_?(0|zero)|(main|master)_proc|is_(main|master|global_zero)"
 )
 _Block = ast.If | ast.While | ast.For | ast.Try | ast.ExceptHandler | ast.FunctionDef
-_SHORT_LOOP = 12  # lines
 _EXITS = re.compile(r"(sys\.|os\._)?exit|SystemExit")
 
 
@@ -31,11 +30,16 @@ def is_retrying(text: str, frame: PythonFrame) -> bool:
     """Whether the line is in a `try` within a `while`, and an `except` of it stays in the loop."""
     inside = itertools.dropwhile(lambda each: not isinstance(each, ast.While), _around(text, frame))
     return any(
-        not _has_way_out(handler, ast.Raise, ast.Return, ast.Break)
+        not has_way_out(handler)
         for each in inside
         if isinstance(each, ast.Try)
         for handler in each.handlers
     )
+
+
+def has_way_out(block: ast.AST) -> bool:
+    """Whether it can leave the loop that it is in."""
+    return _has_way_out(block, ast.Raise, ast.Return, ast.Break)
 
 
 def _has_way_out(block: ast.AST, *statements: type[ast.stmt]) -> bool:
@@ -55,47 +59,6 @@ def is_for_some_ranks(text: str, frame: PythonFrame) -> bool:
         and _NAMES_A_RANK.search(ast.unparse(each.test))
         for each in _around(text, frame)
     )
-
-
-def polled_condition(text: str, frame: PythonFrame) -> str | None:
-    """What ends the innermost loop around the line: its test, and in a short one each way out."""
-    loops = [each for each in _around(text, frame) if isinstance(each, ast.While | ast.For)]
-    if not loops:
-        return None
-    loop = loops[-1]
-    tests = [f"while {ast.unparse(loop.test)}"] if isinstance(loop, ast.While) else []
-    if (loop.end_lineno or 0) - loop.lineno < _SHORT_LOOP:
-        tests += [
-            f"if {ast.unparse(each.test)}"
-            for each in ast.walk(loop)
-            if isinstance(each, ast.If) and _has_way_out(each, ast.Raise, ast.Return, ast.Break)
-        ]
-    return "\n".join(tests) or None
-
-
-def failing_exits(text: str) -> list[str]:
-    """Each call of `exit` with a status other than 0, after the `if` that it is directly in."""
-    nodes = _nodes(text)
-    tests = {
-        statement.lineno: ast.unparse(node.test)
-        for node in nodes
-        if isinstance(node, ast.If)
-        for statement in node.body
-    }
-    return [
-        f"{tests.get(node.lineno, '')} {ast.unparse(node)}"
-        for node in nodes
-        if isinstance(node, ast.Call) and _EXITS.fullmatch(ast.unparse(node.func))
-        if node.args and ast.unparse(node.args[0]) != "0"
-    ]
-
-
-def function_text(text: str, frame: PythonFrame) -> str:
-    """That of the innermost function around the line, or else the whole."""
-    around = [each for each in _around(text, frame) if isinstance(each, ast.FunctionDef)]
-    if not around:
-        return text
-    return "\n".join(text.split("\n")[around[-1].lineno - 1 : around[-1].end_lineno])
 
 
 def script_of(frame: PythonFrame, record: Record) -> str | None:
@@ -120,21 +83,6 @@ def lines_around(frame: PythonFrame, record: Record) -> dict[int, str]:
     }
 
 
-def condition(frame: PythonFrame, record: Record) -> str:
-    """The `if` that the line is in, or "". The record has only a few lines, so indents decide."""
-    lines, here = lines_around(frame, record), frame.line or 0
-    if here not in lines:
-        return ""
-    for text in (lines[number] for number in reversed(lines) if number < here):
-        if text.strip() and _indent(text) < _indent(lines[here]):
-            return text.strip() if text.split()[0] in ("if", "elif") else ""
-    return ""
-
-
-def _indent(line: str) -> int:
-    return len(line) - len(line.lstrip())
-
-
 def _around(text: str, frame: PythonFrame) -> Iterator[ast.AST]:
     """The statements and clauses that span the line, the outermost first."""
     for node in _blocks(text):
@@ -144,14 +92,16 @@ def _around(text: str, frame: PythonFrame) -> Iterator[ast.AST]:
 
 @functools.lru_cache(maxsize=8)
 def _blocks(text: str) -> list[_Block]:
-    return [each for each in _nodes(text) if isinstance(each, _Block)]
+    return [each for each in ast.walk(parse(text)) if isinstance(each, _Block)]
 
 
-def _nodes(text: str) -> list[ast.AST]:
+@functools.lru_cache(maxsize=32)
+def parse(text: str) -> ast.Module:
+    """Empty if it is no Python that we can read."""
     with (
         debug.ignoring(SyntaxError, ValueError, RecursionError, MemoryError),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
-        return list(ast.walk(ast.parse(text)))
-    return []
+        return ast.parse(text)
+    return ast.Module([], [])

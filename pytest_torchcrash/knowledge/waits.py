@@ -28,6 +28,7 @@ class Wait(enum.Enum):
     CHILD = enum.auto()
     MESSAGE = enum.auto()  # one of multiprocessing's queues, pipes or locks
     RESULT = enum.auto()  # of a pool, which may be one of threads
+    REMOTE = enum.auto()  # a call that a framework runs in some process of the job
     PIPE = enum.auto()
     FILE_LOCK = enum.auto()
     # Perhaps something outside the job.
@@ -42,11 +43,16 @@ class Wait(enum.Enum):
 
 
 FOR_RANKS = (Wait.PEERS, Wait.GPU, Wait.RENDEZVOUS)
+ON_OBJECTS = (Wait.QUEUE, Wait.EVENT, Wait.LOCK, Wait.RESULT, Wait.MESSAGE)
 ON_SOCKETS = (Wait.SOCKET, Wait.CLIENT, Wait.EVENT_LOOP)
 
 
 class _Pattern(knowledge.Entry, frozen=True):
     waits_for: str
+    task: bool = False
+    sleeps: bool = False
+    awaits: tuple[str, ...] = ()
+    key: str | None = None
     blocked: bool = False
     launcher: bool = False
     caller: tuple[str, ...] = ()
@@ -58,6 +64,12 @@ class _Pattern(knowledge.Entry, frozen=True):
     file: tuple[str, ...] = ()
 
     def matches(self, thread: Thread, python: Sequence[PythonFrame], blocking: int) -> bool:
+        if self.task != (thread.loop is not None) or (self.sleeps and not thread.sleeps):
+            return False
+        if self.awaits and not (thread.awaits and thread.awaits.kind in self.awaits):
+            return False
+        if self.key and not _has_key(thread, self.key):
+            return False
         if self.blocked and not blocking:
             return False
         if self.launcher and not any(map(launchers.is_launchers, python[:1])):
@@ -74,6 +86,10 @@ class _Pattern(knowledge.Entry, frozen=True):
         return all(map(_allows, (self.caller, self.native, self.file), (callers, native, files)))
 
 
+def _has_key(thread: Thread, start: str) -> bool:
+    return thread.awaits is not None and any(key.startswith(start) for key in thread.awaits.keys)
+
+
 def _allows(patterns: tuple[str, ...], texts: Iterable[str]) -> bool:
     return not patterns or any(_has(patterns, text) for text in texts)
 
@@ -83,14 +99,8 @@ def _has(patterns: tuple[str, ...], text: str) -> bool:
     return any(re.search(each, text) for each in patterns)
 
 
-class _Poll(knowledge.Entry, frozen=True):
-    waits_for: str
-    tests: tuple[str, ...]
-
-
 class _Table(knowledge.Entry, frozen=True):
     wait: list[_Pattern]
-    poll: list[_Poll]
 
 
 _TABLE = knowledge.load("waits.toml", _Table)
@@ -114,12 +124,6 @@ def of(thread: Thread) -> Wait:
     blocking = len(list(itertools.takewhile(PythonKind.BLOCKING.matches, python)))
     found = (each.waits_for for each in PATTERNS if each.matches(thread, python, blocking))
     return Wait[next(found, "nothing").upper()]
-
-
-def polled(condition: str | None) -> Wait | None:
-    """What a main thread waits for, if it sleeps in a loop that has this condition."""
-    found = (each for each in _TABLE.poll if _has(each.tests, condition or ""))
-    return next((Wait[each.waits_for.upper()] for each in found), None)
 
 
 def works_for_loop(thread: Thread) -> bool:

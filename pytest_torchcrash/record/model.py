@@ -52,6 +52,22 @@ class LocalValue(_Data, frozen=True):
     is_file: bool = False
 
 
+class Awaited(_Data, frozen=True):
+    """What a thread or a task waits on, as its process's memory shows.
+
+    Its `kind` is a `lock`, any other `object` such as a queue or a future, a future that the event
+    `loop` may complete from a socket or a timer, or whatever a loop that sleeps has `polled`.
+    A key names an object: `PID:ADDRESS`, or `sem:NAME`, `pipe:[INODE]`,
+    `socket:[INODE]` or `pid:PID` for what processes share. `name` is the variable by which the
+    user's code has it. A `timed` wait ends by itself.
+    """
+
+    kind: Literal["lock", "object", "loop", "polled"]
+    keys: tuple[str, ...] = ()
+    name: str | None = None
+    timed: bool = False
+
+
 class Thread(_Data, frozen=True):
     """One thread's stacks. `running` is true if it was outside any system call.
 
@@ -60,9 +76,15 @@ class Thread(_Data, frozen=True):
     `cpu` is the share of a core that it had used in the last few.
     A debugger gives it a `number`, and calls its native stack `corrupt` if it has to give up.
     `values` has variables of torch's that say what it waits for. `retry_loop` is a frame of a
-    dataset that is in a loop which catches exceptions and tries again. If it sleeps in a loop,
-    `polls` has the tests that end that loop. `variables` are those of the user's frames. `calls`
-    counts the Python frames that each native frame of the interpreter's loop runs, innermost first.
+    dataset that is in a loop which catches exceptions and tries again. Only release 0.1.0 wrote
+    `polls`, the text of the tests that end a loop which sleeps. `variables` are those of the user's
+    frames. `calls` counts the Python frames that each native frame of the interpreter's loop runs,
+    innermost first.
+
+    It `awaits` an object, or `sleeps`. It `holds` the locks, the thread or the task with these
+    keys, and its variables and globals lead to those that it `reaches`. Of a process's own objects,
+    only those that something awaits are listed. Unless `reach_is_whole`, it may reach more.
+    An asyncio task has no `tid`: it has that of the thread which runs its `loop`.
     """
 
     tid: int | None = None
@@ -84,6 +106,40 @@ class Thread(_Data, frozen=True):
     variables: tuple[LocalValue, ...] = ()
     calls: tuple[int, ...] = ()
     polls: str | None = None
+    awaits: Awaited | None = None
+    sleeps: bool = False
+    holds: tuple[str, ...] = ()
+    reaches: tuple[str, ...] = ()
+    reach_is_whole: bool = False
+    loop: int | None = None
+
+
+class FailedFuture(_Data, frozen=True):
+    """A future or task whose exception nobody has read, and what its frames had within reach."""
+
+    error: Traceback
+    reaches: tuple[str, ...] = ()
+
+
+class AfterFailure(_Data, frozen=True):
+    """What a process's parent did after that process had failed.
+
+    It `collected` the status at that time. Since then, or else since the failure, it has written so
+    many `lines` of other output. It printed exceptions from the places in `raised_about`, which had
+    this process's pid, status or handle, or were raised on a condition that had. Those in
+    `raised_after` were raised on a condition that we could not trace. It `reacted` if it wrote or
+    sent a signal on a condition that had one of the three, and `stopped_polling` if that had just
+    ended a loop. `is_whole` is false if we gave up following it, and it `wrote_unseen` after that.
+    """
+
+    collected: float | None = None
+    lines: int = 0
+    raised_about: tuple[PythonFrame, ...] = ()
+    raised_after: tuple[PythonFrame, ...] = ()
+    reacted: bool = False
+    stopped_polling: bool = False
+    is_whole: bool = True
+    wrote_unseen: bool = False
 
 
 class Mapping(_Data, frozen=True):
@@ -202,6 +258,10 @@ class Process(_Data, frozen=True):
     torchrun's store, which listens on `agent_port`. With both a `death` and an `exit_code`, its own
     handler caught the fault and exited.
 
+    A shell's child that hangs says whether it is `in_background` and whether it `has_torch`.
+    `tasks` are its suspended asyncio tasks. `exceptions` are those that it is known to have printed
+    itself, wherever its standard error went.
+
     A log tells more: the exception that the process `raised`, the `message` that came with its
     death, whether its launcher `dismissed` it, and whether the job `outlived` its failure.
     `attempt` counts from 1 where the log shows restarts.
@@ -246,6 +306,12 @@ class Process(_Data, frozen=True):
     sockets: tuple[int, ...] = ()
     unreaped: tuple[int, ...] = ()
     was_listening: bool = False
+    has_torch: bool = False
+    in_background: bool | None = None
+    tasks: tuple[Thread, ...] = ()
+    failed_futures: tuple[FailedFuture, ...] = ()
+    aftermath: AfterFailure | None = None
+    exceptions: tuple[Traceback, ...] = ()
 
     @property
     def faulted(self) -> bool:

@@ -33,6 +33,7 @@ from pytest_torchcrash.redaction.variables import Detail
 Data = TypeVar("Data")
 
 # Fields are redacted unless they are named here, so a new one is safe from the start.
+_OBJECT_KEYS = {"keys", "holds", "reaches"}
 _WORDS_OF_OURS = {"role", "status", "outcome", "change", "signal", "code", "permissions", "began"}
 _WORDS_OF_OURS |= {"verdict", "kind", "fate", "confidence", "lag", "origin", "raised_in"}
 _VERSIONS = {"torchcrash", "python", "torch", "lightning", "cuda", "cudnn", "nccl", "driver"}
@@ -221,7 +222,7 @@ def _first_label(host: str) -> str:
 def _is_kept(text: FieldText) -> bool:
     if text.field in _SYMBOLS:
         return not _DATA_IN_SYMBOL.search(text.value)  # gdb prints a frame's arguments
-    return text.field in _WORDS_OF_OURS | _VERSIONS | {"packages"}
+    return text.field in _WORDS_OF_OURS | _VERSIONS | _OBJECT_KEYS | {"packages"}
 
 
 def _code(texts: list[FieldText]) -> Iterator[str]:

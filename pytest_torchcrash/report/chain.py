@@ -6,16 +6,18 @@ from typing import NamedTuple
 from pytest_torchcrash.diagnosis import places
 from pytest_torchcrash.diagnosis.chain import Chain
 from pytest_torchcrash.diagnosis.ranks.standings import State, Weight
+from pytest_torchcrash.graph.edges import Basis
 from pytest_torchcrash.graph.failure import Failure, main_thread
 from pytest_torchcrash.graph.family import Family
 from pytest_torchcrash.graph.trails import End
-from pytest_torchcrash.knowledge import waits
+from pytest_torchcrash.knowledge import frames, waits
 from pytest_torchcrash.knowledge.collectives import POINT_TO_POINT
 from pytest_torchcrash.knowledge.waits import Wait
 from pytest_torchcrash.record.exceptions import BESIDE_MAIN
 from pytest_torchcrash.record.model import Record, Role, Thread
 from pytest_torchcrash.report import describe, ranks, thread_groups
 
+_MAX_OTHERS = 4
 _GONE = {
     Wait.BATCH: "a batch that no worker is making",
     Wait.MESSAGE: "a queue, a pipe or a lock that no other process is left to serve",
@@ -31,6 +33,7 @@ class Link(NamedTuple):
     rank: int | None
     pid: int | None
     what: str
+    basis: Basis = "observed"
 
 
 def waits_paragraph(chain: Chain, record: Record) -> str | None:
@@ -73,7 +76,10 @@ def steps(chain: Chain, record: Record) -> list[Link]:
         for each, cause in itertools.pairwise(own)
     ]
     said.append(_end(chain, record))
-    found = [_step(*pair) for pair in zip(own[: first + 1], said, strict=False)][::-1]
+    found = [
+        _step(own[at], said[at], "possible" if at in chain.trail.doubted else "observed")
+        for at in reversed(range(first + 1))
+    ]
     for side in chain.sides:
         standing = side.standing
         if not side.is_blamed and standing.rank != own[0].process.rank and ranks.follows(side):
@@ -86,8 +92,8 @@ def steps(chain: Chain, record: Record) -> list[Link]:
     return found
 
 
-def _step(failure: Failure, what: str) -> Link:
-    return Link(failure.role, failure.rank, failure.pid, what)
+def _step(failure: Failure, what: str, basis: Basis = "observed") -> Link:
+    return Link(failure.role, failure.rank, failure.pid, what, basis)
 
 
 def _ended(failure: Failure, record: Record) -> str:
@@ -120,7 +126,53 @@ def _link(step: Failure, following: Failure, chain: Chain, record: Record) -> st
     if step.waiting is main_thread(step.process) and waits.is_finishing(step.waiting or Thread()):
         return f"has finished its script, and is kept alive by {_relative(step, following)}"
     where = f" {_where(step, record)}" if chain.trail.end is End.DEADLOCK else ""
-    return f"waits{where} for {_relative(step, following)}"
+    return (
+        f"{_waits(step, chain)}{where} for {_relative(step, following)}{_through(step, following)}"
+    )
+
+
+def _waits(step: Failure, chain: Chain) -> str:
+    is_doubted = any(chain.trail.steps[at] is step for at in chain.trail.doubted)
+    return "may be waiting" if is_doubted else "waits"
+
+
+def _through(step: Failure, other: Failure) -> str:
+    """The object by which one waits for the other, where the user's code has a name for it."""
+    awaits = step.waiting.awaits if step.waiting else None
+    if awaits is None or awaits.name is None or step.wait in (Wait.THREAD, Wait.EVENT_LOOP):
+        return ""
+    threads = [other.waiting] if other.waiting else other.process.threads
+    if other.error and other.error.origin:
+        return ""
+    if any(key in each.holds for each in threads for key in awaits.keys):
+        return "" if step.wait is Wait.RESULT else f", the holder of `{awaits.name}`"
+    return f", a user of `{awaits.name}`"
+
+
+def doubts(chain: Chain, record: Record) -> list[str]:
+    """What else the facts allow, where an edge is only possible."""
+    trail, found = chain.trail, []
+    for at in trail.doubted:
+        step = trail.steps[at]
+        if step.kind != "hang" and at < trail.first:
+            found.append(
+                f"The record does not show that this is why {describe.subject(step)} ended. It"
+                f" {describe.happened(step, record)}{_trace(step, record)}."
+            )
+    for other in trail.others[:_MAX_OTHERS]:
+        state = describe.happened(other, record) + _trace(other, record)
+        if other.kind == "hang":
+            state = f"is {_where(other, record)}"
+        found.append(f"It could as well be {_relative(trail.steps[0], other)}, which {state}.")
+    if more := len(trail.others[_MAX_OTHERS:]):
+        found.append(f"So could {more} more.")
+    return found
+
+
+def _trace(failure: Failure, record: Record) -> str:
+    own = [each for each in failure.python.frames if frames.is_users(each, record)]
+    shown = (own or failure.python.frames)[:_MAX_OTHERS]
+    return f", at {', called from '.join(map(describe.place, shown))}" if shown else ""
 
 
 def _stuck(step: Failure, record: Record) -> str:
@@ -134,7 +186,8 @@ def _relative(step: Failure, other: Failure) -> str:
     if process is step.process:
         if other.waiting is not None and other.waiting is main_thread(process):
             return "the main thread"
-        if other.error and other.error.origin == "task":
+        is_task = other.waiting is not None and other.waiting.loop is not None
+        if is_task or (other.error and other.error.origin == "task"):
             return f"its task{_runs(other)}"
         is_main = step.waiting is None or step.waiting is main_thread(process)
         return f"{'its' if is_main else 'another'} thread{_runs(other)}"
@@ -185,9 +238,19 @@ def _end(chain: Chain, record: Record) -> str:
         return "has finished, and exited 0" if has_finished else ranks.lag(chain)
     where, since = _where(step, record), _since(thread, record)
     if end is End.DEADLOCK:
-        return f"waits {where} for {_relative(step, chain.failure)}: a deadlock"
+        verdict = ": a deadlock" if chain.trail.basis == "observed" else ""
+        if step is chain.failure:
+            name = f" `{thread.awaits.name}`" if thread.awaits and thread.awaits.name else ""
+            return f"waits {where} for the lock{name}, which it holds itself{verdict}"
+        other = f"{_relative(step, chain.failure)}{_through(step, chain.failure)}"
+        return f"{_waits(step, chain)} {where} for {other}{verdict}"
     if end is End.GONE:
-        return f"waits {where} for {_GONE[step.wait]}"
+        gone = _GONE[step.wait]
+        if thread.loop is not None:
+            gone = gone.replace("thread", "task")
+        if len(chain.trail.steps) - 1 in chain.trail.doubted:
+            gone += ", as far as we could read"
+        return f"waits {where} for {gone}"
     if end is End.BUSY:
         share = "" if thread.cpu is None else f", using {thread.cpu:.0%} of a core"
         return (

@@ -1,21 +1,22 @@
 """The failures that a job survived, in words."""
 
-from pytest_torchcrash.diagnosis import Diagnosis, places
+from pytest_torchcrash.diagnosis import Diagnosis, crashes, places
 from pytest_torchcrash.diagnosis.earlier import Survived
 from pytest_torchcrash.record.model import Thread
-from pytest_torchcrash.report import describe, text
+from pytest_torchcrash.report import describe, short_stacks, text
 
 _MAX_LISTED = 3
+_MAX_FRAMES = 8
 _MAX_SUMMARY = 160
 
 
-def paragraphs(diagnosis: Diagnosis) -> list[str]:
+def paragraphs(diagnosis: Diagnosis, with_stacks: bool = False) -> list[str]:
     """Crashes before the rest, where there is no room for all."""
     every = diagnosis.earlier
     gravest = sorted(every, key=lambda each: each.failure.kind != "fault")[:_MAX_LISTED]
     has_attempts = any(each.was_restarted or each.attempt > 1 for each in every)
     told = [
-        _sentence(each, diagnosis, has_attempts)
+        _sentence(each, diagnosis, has_attempts) + (_stack(each) if with_stacks else "")
         for each in every
         if any(each is one for one in gravest)
     ]
@@ -40,7 +41,33 @@ def _sentence(survived: Survived, diagnosis: Diagnosis, with_attempt: bool) -> s
     frame = places.of(Thread(python=failure.python), record).frame
     at = f" ({describe.file_and_line(frame)})" if frame else ""
     mode = f" It matches {survived.mode}." if survived.mode and failure.kind == "fault" else ""
-    then = "The job was restarted." if survived.was_restarted else "The job went on."
+    then = "The job went on." if survived.went_on else "Nothing shows that the job got over it."
+    if survived.was_restarted:
+        then = "The job was restarted."
     said = f"{describe.subject(failure)} {text.one_line(what, _MAX_SUMMARY)}{at}."
     said = f"{', '.join(when)}: {said}" if when else said
     return f"{said[0].upper()}{said[1:]}{mode} {then}"
+
+
+def unsettled_crash(diagnosis: Diagnosis) -> Diagnosis | None:
+    """The last crash after which the job did no work that we saw. It may be the real cause."""
+    unsettled = [each.failure.process for each in diagnosis.earlier if not each.went_on]
+    found = (
+        [
+            crash
+            for crash in crashes(diagnosis)
+            if crash.failure and any(crash.failure.process is each for each in unsettled)
+        ]
+        if unsettled
+        else []
+    )
+    return found[-1] if found else None
+
+
+def _stack(survived: Survived) -> str:
+    failure = survived.failure
+    if survived.went_on or failure.kind != "fault":
+        return ""
+    native = [name for name, _ in short_stacks.native_rows(failure.native)]
+    python = map(describe.place, failure.python.frames[:_MAX_FRAMES])
+    return f" Its stack, innermost first: {'; '.join([*native[:_MAX_FRAMES], *python])}."

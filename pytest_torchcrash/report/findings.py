@@ -64,7 +64,7 @@ def of(diagnosis: Diagnosis, for_report: bool = False) -> list[Finding]:
         found.append(
             Finding("Then", "; ".join(shown[:_MAX_COLLATERAL] + [f"{more} more"] * (more > 0)))
         )
-    found += [Finding("Earlier", each) for each in earlier.paragraphs(diagnosis)]
+    found += [Finding("Earlier", each) for each in earlier.paragraphs(diagnosis, for_report)]
     found += [Finding(*each) for each in context.paragraphs(diagnosis)]
     if not failure:
         found += [Finding(*each) for each in last_seen.paragraphs(record)]
@@ -84,6 +84,7 @@ def _waits(diagnosis: Diagnosis) -> list[Finding]:
         return [Finding(*each) for each in places]
     said = chains.waits_paragraph(chain, record)
     found = [("Waits", said)] if said else []
+    found += [("Unsure", each) for each in chains.doubts(chain, record)]
     found += ranks.paragraphs(chain)
     if record.stop and not record.log:
         found += thread_groups.others(record, [each.waiting for each in chain.steps])

@@ -68,6 +68,34 @@ HEALTHY = {
         "threading.Thread(target=lambda: (download(), done.set()), daemon=True).start()\n"
         "done.wait()",
     ),
+    "a callback that ends the wait": (
+        "$JOB",
+        "done = threading.Event()\n"
+        "fetch = lambda on_done: (talk(), on_done())\n"
+        "threading.Thread(target=fetch, args=(done.set,), daemon=True).start()\n"
+        "done.wait()",
+    ),
+    "a counter and no output": ("$JOB", "for step in range(25):\n    time.sleep(0.2)"),
+    "a list of files and no output": ("$JOB", "for name in 'abcde' * 5:\n    time.sleep(0.2)"),
+    "a flag that a thread sets": (
+        "$JOB",
+        "done = False\n"
+        "def train():\n    global done\n    steps(int)\n    done = True\n"
+        "threading.Thread(target=train).start()\n"
+        "while not done: time.sleep(0.5)",
+    ),
+    "the holder of a lock": (
+        "$JOB",
+        "def hold():\n    with lock: held.set(), steps(int)\n"
+        "lock, held = threading.Lock(), threading.Event()\n"
+        "threading.Thread(target=hold).start(), held.wait(), lock.acquire()",
+    ),
+    "a task that counts": (
+        "$JOB",
+        "async def count():\n    for step in range(25): await asyncio.sleep(0.2)\n"
+        "async def main():\n    await asyncio.gather(count())\n"
+        "asyncio.run(main())",
+    ),
     "a joined thread": (
         "$JOB",
         "(t := threading.Thread(target=talk, daemon=True)).start(), t.join()",
@@ -147,6 +175,15 @@ HUNG = {
     "a heartbeat of a stuck server": (
         "$JOB",
         "serving(lambda _: (threading.Thread(target=beat).start(), deadlock())).recv(1)",
+    ),
+    "a heartbeat in the event loop": (
+        "$JOB",
+        "async def pulse():\n"
+        "    while True: print('alive', flush=True), await asyncio.sleep(0.3)\n"
+        "async def main():\n"
+        "    task = asyncio.create_task(pulse())\n"
+        "    await asyncio.Event().wait()\n"
+        "asyncio.run(main())",
     ),
     "a child that was stopped": (
         "$JOB",
@@ -245,3 +282,33 @@ def test_a_warning_has_the_stacks_and_lets_the_job_go_on(tmp_path, python):
     stalled = store.load(next(tmp_path.rglob("stall.json")))
     assert stalled.processes[0].threads[0].python.frames[0].function == "ask"
     assert torchcrash("explain", tmp_path).stdout.startswith("PASS")
+
+
+def test_in_doubt_the_diagnosis_is_printed_and_the_job_goes_on(tmp_path, python):
+    job = start(
+        tmp_path, python, "while not os.path.exists('mount'): time.sleep(0.1)", "--stall", 1
+    )
+    headline = next(line for line in job.stderr if line.startswith("HANG"))
+    assert headline.endswith("and was left running\n")
+    (tmp_path / "mount").touch()
+    job.communicate()
+    assert job.returncode == 0
+
+
+@pytest.mark.parametrize(("pattern", "status"), [("^step", 0), ("^epoch", 124)])
+def test_with_a_pattern_only_matching_output_is_progress(tmp_path, python, pattern, status):
+    job = start(tmp_path, python, "talk()", "--stall", STALL, "--progress", pattern)
+    job.communicate()
+    assert job.returncode == status
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--stall", 1, "--progress", "("], "no regular expression"),
+        (["--progress", "x"], "--stall"),
+    ],
+)
+def test_a_pattern_that_cannot_work_is_refused(tmp_path, options, cause):
+    done = torchcrash("run", *options, "--", "true", cwd=tmp_path)
+    assert (done.returncode, cause in done.stderr) == (2, True)

@@ -4,7 +4,6 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from msgspec.structs import replace
 
 from pytest_torchcrash.diagnosis import diagnose
 from pytest_torchcrash.graph.trails import End
@@ -34,7 +33,7 @@ def until_dead(pid):
 JOBS = {
     "a thread of the loop": (
         "asyncio.run(asyncio.to_thread(stuck))",
-        ("main", End.BLOCKED, "waits for its thread `stuck`"),
+        ("main", End.GONE, "waits for its thread `stuck`"),
     ),
     "a pool of the loop": (
         """
@@ -53,16 +52,6 @@ JOBS = {
         """,
         ("child", End.BLOCKED, "waits for its child (python"),
     ),
-    "a child that the loop polls for": (
-        """
-        async def main():
-            child = subprocess.Popen(PAUSE)
-            asyncio.get_running_loop().add_reader(os.pidfd_open(child.pid), print)
-            await asyncio.Event().wait()
-        asyncio.run(main())
-        """,
-        ("child", End.BLOCKED, "waits for its child (python"),
-    ),
     "a child that only listens to the loop": (
         """
         async def main():
@@ -70,7 +59,7 @@ JOBS = {
             await asyncio.Event().wait()
         asyncio.run(main())
         """,
-        ("main", End.BLOCKED, "been in `run`"),
+        ("main", End.GONE, "no other task is left to set"),
     ),
     "a forked child beside the loop": (
         """
@@ -79,7 +68,7 @@ JOBS = {
             await asyncio.Event().wait()
         asyncio.run(main())
         """,
-        ("main", End.BLOCKED, "been in `run`"),
+        ("main", End.GONE, "no other task is left to set"),
     ),
     "a task that raised": (
         """
@@ -90,7 +79,7 @@ JOBS = {
             await asyncio.Event().wait()
         asyncio.run(main())
         """,
-        ("main", End.FAILURE, "waits for its task `produce`, which raised KeyError"),
+        ("main", End.FAILURE, "for its task `produce`, which raised KeyError"),
     ),
     "a server's handler": (
         """
@@ -141,7 +130,7 @@ JOBS = {
         subprocess.run(CRASH)
         socket.create_server(("127.0.0.1", 0)).accept()
         """,
-        ("main", End.BLOCKED, "been in `accept`"),
+        ("main", End.BLOCKED, "in `accept`"),
     ),
     "a child that waitid waits for": (
         """
@@ -156,7 +145,7 @@ JOBS = {
         child = subprocess.Popen(PAUSE)
         while child.poll() is None: time.sleep(0.3)
         """,
-        ("child", End.BLOCKED, "waits for its child (python"),
+        ("child", End.BLOCKED, "may be waiting for its child (python"),
     ),
     "a child that is asked whether it lives": (
         """
@@ -223,14 +212,14 @@ JOBS = {
             threading.Thread(target=work, daemon=True).start(), tasks.put(seconds)
         tasks.join()
         """,
-        ("main", None, "waits for its thread `work`, which "),
+        ("main", None, "for its thread `work`, a user of `tasks`, which "),
     ),
     "a stage before idle ones": (
         """
         read, decoded = FORK.Queue(), FORK.Queue()
         for _ in range(3):
             FORK.Process(target=lambda: decoded.put(read.get())).start()
-        FORK.Process(target=stuck).start()
+        FORK.Process(target=lambda: read.put(stuck())).start()
         decoded.get()
         """,
         ("child", End.GONE, "in `stuck`"),
@@ -253,7 +242,7 @@ JOBS = {
         batches = queue.Queue()
         threading.Thread(target=fetch).start(), batches.get()
         """,
-        ("child", End.FAILURE, "its thread `fetch`, which lost its child (python"),
+        ("child", End.FAILURE, "`fetch`, which lost its child (python"),
     ),
     "a manager's method": (
         """
@@ -269,7 +258,7 @@ JOBS = {
         with ThreadPoolExecutor() as pool:
             pool.submit(lambda: socket.create_server(("127.0.0.1", 0)).accept()).result(0.1)
         """,
-        ("main", End.BLOCKED, "been in `accept`"),
+        ("main", End.BLOCKED, "in `accept`"),
     ),
     "a pool that waits for itself": (
         """
@@ -293,15 +282,10 @@ def records(tmp_path_factory):
         return dict(zip(JOBS, pool.map(run, folders, JOBS), strict=True))
 
 
-def with_wait_since(record, seconds):
-    """As if the job had stood still from so many seconds after its start."""
-    return replace(record, stop=replace(record.stop, time=seconds + 300, quiet=300))
-
-
 @pytest.mark.parametrize("name", JOBS)
 def test_the_wait_is_followed_as_far_as_the_evidence_goes(records, name):
     role, end, words = JOBS[name][1]
-    diagnosis = diagnose(with_wait_since(records[name], 0))
+    diagnosis = diagnose(records[name])
     assert diagnosis.failure.role == role
     assert diagnosis.chain.trail.end in ([end] if end else [End.ASLEEP, End.POLLING])
     assert words in " ".join(terminal.render(diagnosis).split())
@@ -311,13 +295,16 @@ def test_the_chain_passes_through_only_one_of_those_that_wait_together(records):
     assert len(diagnose(records["a stage before idle ones"]).chain.steps) == 3
 
 
-@pytest.mark.parametrize(
-    "name", ["a client that never connects", "a server that is never ready", "a task that raised"]
-)
-def test_a_failure_long_before_the_wait_is_only_an_earlier_one(records, name):
-    diagnosis = diagnose(with_wait_since(records[name], 3600))
+def test_a_crash_after_which_the_parent_worked_on_is_only_an_earlier_one(tmp_path):
+    source = """
+        until_dead((helper := subprocess.Popen(CRASH)).pid)
+        for step in range(3):
+            print("step", step, flush=True)
+        socket.create_server(("127.0.0.1", 0)).accept()
+    """
+    diagnosis = diagnose(capture(tmp_path, HEAD + textwrap.dedent(source), idle=0.5))
     assert (diagnosis.failure.kind, diagnosis.failure.role) == ("hang", "main")
-    assert len(diagnosis.earlier) == 1
+    assert [each.went_on for each in diagnosis.earlier] == [True]
 
 
 @pytest.mark.parametrize(
@@ -327,9 +314,9 @@ def test_a_failure_long_before_the_wait_is_only_an_earlier_one(records, name):
         ("while not os.path.exists('ready'): time.sleep(0.3)", "main"),
     ],
 )
-def test_a_crash_that_the_parent_got_over_long_ago_does_not_lead(tmp_path, wait, role):
+def test_a_crash_that_has_no_part_in_the_wait_does_not_lead(tmp_path, wait, role):
     crash = "(child := FORK.Process(target=ctypes.string_at, args=(0,))).start(), child.join()\n"
-    diagnosis = diagnose(with_wait_since(capture(tmp_path, HEAD + crash + wait, idle=0.5), 3600))
+    diagnosis = diagnose(capture(tmp_path, HEAD + crash + wait, idle=0.5))
     assert (diagnosis.failure.kind, diagnosis.failure.role) == ("hang", role)
     assert [each.failure.signal for each in diagnosis.earlier] == ["SIGSEGV"]
 

@@ -1,136 +1,175 @@
-"""Parents that fail a minute after a child did, and whether that is why."""
+"""Parents that fail after a child did, and whether that is why."""
 
+import json
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from msgspec.structs import replace
 
 from pytest_torchcrash.diagnosis import diagnose
+from pytest_torchcrash.report import summary_json, terminal
 
-from support import capture
+from support import bare_python, supervise, write
 
 START = """
-import ctypes, multiprocessing as mp, signal, socket, subprocess, sys
+import ctypes, json, multiprocessing as mp, os, signal, socket, subprocess, sys, time
 CRASH = [sys.executable, "-c", "import ctypes; ctypes.string_at(0)"]
 def crashed():
-    child = mp.Process(target=ctypes.string_at, args=(0,))
+    child = mp.get_context("fork").Process(target=ctypes.string_at, args=(0,))
     child.start()
     child.join()
     return child
-def crashed_server():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        crashed()
-        return server.getsockname()
+def work():
+    for step in range(3):
+        print("step", step, flush=True)
 """
-
-
-def a_minute_later(folder, source):
-    """The first failure, had everything else ended a minute after the crash."""
-    record = capture(folder, START + textwrap.dedent(source))
-    late = record.duration + 60
-    processes = (each if each.faulted else replace(each, ended=late) for each in record.processes)
-    printed = (replace(each, time=late) for each in record.exceptions)
-    return diagnose(replace(record, processes=tuple(processes), exceptions=tuple(printed))).failure
-
-
-BECAUSE_OF_THE_CHILD = {
-    "its status": "code = crashed().exitcode\nraise RuntimeError(f'failed with exit code {code}')",
+OBSERVED = {
+    "its status": "code = crashed().exitcode\nwork()\nraise RuntimeError(f'{code}')",
     "its signal": "name = signal.Signals(-crashed().exitcode).name\nraise RuntimeError(name)",
     "a checked call": "subprocess.run(CRASH, check=True)",
+    "through a shell": "subprocess.run(['sh', '-c', '\"$0\" \"$@\"; exit', *CRASH], check=True)",
     "an assertion": "assert crashed().exitcode == 0",
-    "a condition": "if crashed().exitcode:\n    print('oh')\n    raise RuntimeError('no result')",
-    "not alive": "if not crashed().is_alive():\n    raise RuntimeError('no answer')",
-    "words": "crashed()\nraise RuntimeError('Kernel died')",
-    "a call": "if subprocess.call(CRASH):\n    raise RuntimeError('conversion failed')",
-    "a broken barrier": "crashed()\nmp.Barrier(2).wait(0.01)",
-    "an exit on its status": "if crashed().exitcode:\n    sys.exit(1)",
-    "its server is gone": "socket.create_connection(crashed_server())",
-    "it never came up": "crashed()\nraise TimeoutError('the server did not start in time')",
-    "its file": "subprocess.run([*CRASH, '--out=./a.npy'])\nopen('a.npy')",
-    "its folder": "subprocess.run([*CRASH, 'out/'])\nopen('out/a.npy')",
-    "in a pool": "mp.Pool(1).apply(subprocess.check_call, [CRASH])",
-    "reworded": """
-        try:
-            subprocess.run(CRASH, check=True)
-        except subprocess.CalledProcessError as error:
-            raise RuntimeError("no features") from error
+    "a condition": "if crashed().exitcode:\n    print('oh')\n    raise RuntimeError('x')",
+    "a flag": "child = crashed()\nok = not child.exitcode\nwork()\nif not ok: raise OSError",
+    "an attribute": """
+        class Decoder:
+            def check(self):
+                if self.child.exitcode:
+                    raise RuntimeError("x")
+        decoder = Decoder()
+        decoder.child = crashed()
+        work()
+        decoder.check()
+    """,
+    "a call": "if subprocess.call(CRASH):\n    raise RuntimeError('x')",
+    "after retries": """
+        for attempt in range(2):
+            if subprocess.call(CRASH) == 0:
+                sys.exit()
+        raise RuntimeError("x")
+    """,
+    "its output": """
+        maker = subprocess.Popen(CRASH, stdout=subprocess.PIPE)
+        maker.wait()
+        json.loads(maker.stdout.read())
     """,
     "its input": """
         encoder = subprocess.Popen(CRASH, stdin=subprocess.PIPE, bufsize=0)
         encoder.wait()
         encoder.stdin.write(b"frame")
     """,
+    "in a pool": "mp.get_context('fork').Pool(1).apply(subprocess.check_call, [CRASH])",
+    "reworded": """
+        try:
+            subprocess.run(CRASH, check=True)
+        except subprocess.CalledProcessError as error:
+            raise RuntimeError("x") from error
+    """,
+    "a message and an exit": "if crashed().exitcode:\n    print('x', flush=True)\n    sys.exit(1)",
+    "two launchers": """
+        inner = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))"
+        sys.exit(subprocess.call([sys.executable, "-c", inner, *CRASH]))
+    """,
+    "a loop that it ended": """
+        child = subprocess.Popen(CRASH)
+        while child.poll() is None:
+            time.sleep(0.05)
+        print("x", flush=True)
+    """,
 }
-FOR_ANOTHER_REASON = {
-    "common words": "crashed()\nraise ValueError('the worker count is 0')",
-    "a connection": "crashed()\nraise RuntimeError('the connection is dead')",
-    "no server": "crashed()\nraise ConnectionRefusedError",
-    "another server": "crashed_server()\nraise ConnectionRefusedError('https://example.org')",
-    "another file": "subprocess.run([*CRASH, 'a.npy', '.'])\nopen('b.npy')",
+POSSIBLE = {
+    "an exit": "if crashed().exitcode:\n    sys.exit(1)",
+    "its result": "crashed()\nif not os.path.exists('a.npy'):\n    raise RuntimeError('x')",
+    "a broken barrier": "crashed()\nmp.Barrier(2).wait(0.01)",
+    "its server is gone": """
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            address = server.getsockname()
+            crashed()
+        work()
+        socket.create_connection(address)
+    """,
+    "its file": "subprocess.run([*CRASH, '--out=./a.npy'])\nwork()\nopen('a.npy')",
+    "its folder": "subprocess.run([*CRASH, 'out/'])\nwork()\nopen('out/a.npy')",
+}
+UNSETTLED = {
+    "no condition": "crashed()\nraise RuntimeError('the worker process died of a signal')",
+    "another condition": "crashed()\nchannels = 3\nif channels != 1:\n    raise ValueError(-11.5)",
+    "a number in its text": "crashed()\nraise ValueError('expected 139 samples')",
+    "a mistake": "crashed()\n{}['lr']",
+    "a tool's call": "crashed()\nsubprocess.run(['sh', '-c', 'exit 2'], check=True)",
+    "a tool's status": "crashed()\nassert subprocess.run(['false']).returncode == 0",
     "a file that a second try had": """
         subprocess.run([*CRASH, "a.npy"])
         subprocess.run(["true", "a.npy"])
         open("a.npy")
     """,
-    "another exit": "if crashed().exitcode == 0:\n    sys.exit(2)\nsys.exit(1)",
-    "a thread": "crashed()\nraise RuntimeError('the worker thread died')",
-    "another status": "crashed()\nraise RuntimeError('the upload failed with exit code 2')",
-    "a tool's call": "crashed()\nsubprocess.run(['sh', '-c', 'exit 2'], check=True)",
-    "a tool's status": "crashed()\nassert subprocess.run(['false']).returncode == 0",
-    "an earlier condition": "if crashed().exitcode:\n    print('slow path')\n{}['lr']",
     "a fallback": """
         def slow_path():
-            raise ValueError("the loss is NaN")
+            raise ValueError("x")
         try:
             subprocess.run(CRASH, check=True)
         except subprocess.CalledProcessError:
             slow_path()
     """,
+}
+SURVIVED = {
+    "work and an exit": "crashed()\nwork()\nsys.exit(1)",
+    "work and another file": "subprocess.run([*CRASH, 'a.npy', '.'])\nwork()\nopen('b.npy')",
+    "an earlier condition": "if crashed().exitcode:\n    print('slow')\nwork()\n{}['lr']",
     "a second try": "crashed()\nchild = mp.Process()\nchild.start()\nchild.join()\nsys.exit(1)",
 }
 
 
-@pytest.mark.parametrize("name", BECAUSE_OF_THE_CHILD)
-def test_the_child_leads_if_its_parent_tells_of_its_end(tmp_path, name):
-    failure = a_minute_later(tmp_path, BECAUSE_OF_THE_CHILD[name])
-    assert (failure.role, failure.signal) == ("child", "SIGSEGV")
+@pytest.fixture(scope="module")
+def diagnoses(tmp_path_factory):
+    python = bare_python(tmp_path_factory.mktemp("target"))
+    jobs = OBSERVED | POSSIBLE | UNSETTLED | SURVIVED
+
+    def run(folder, source):
+        script = write(folder / "victim.py", START + textwrap.dedent(source))
+        return diagnose(supervise(folder, python, script))
+
+    folders = [tmp_path_factory.mktemp("job") for _ in jobs]
+    with ThreadPoolExecutor(2) as pool:
+        return dict(zip(jobs, pool.map(run, folders, jobs.values()), strict=True))
 
 
-@pytest.mark.parametrize("name", FOR_ANOTHER_REASON)
-def test_the_parent_leads_if_it_fails_for_another_reason(tmp_path, name):
-    failure = a_minute_later(tmp_path, FOR_ANOTHER_REASON[name])
-    assert (failure.role, failure.kind) == ("main", "error")
+def summary(diagnosis):
+    found = json.loads(summary_json.render(diagnosis))
+    return found["role"], found["signal"], {step["basis"] for step in found["chain"]}
 
 
-def test_a_parent_may_exit_only_when_the_crashed_childs_siblings_have_finished(tmp_path):
+@pytest.mark.parametrize("name", OBSERVED)
+def test_the_child_leads_if_its_parent_ends_on_its_pid_status_or_handle(diagnoses, name):
+    assert summary(diagnoses[name]) == ("child", "SIGSEGV", {"observed"})
+
+
+@pytest.mark.parametrize("name", POSSIBLE)
+def test_both_are_shown_if_the_parent_may_have_ended_for_the_child(diagnoses, name):
+    assert summary(diagnoses[name]) == ("child", "SIGSEGV", {"observed", "possible"})
+    assert "Unsure" in terminal.render(diagnoses[name])
+    assert diagnoses[name].whose.fault != "code"
+
+
+@pytest.mark.parametrize("name", UNSETTLED)
+def test_a_crash_is_shown_in_full_unless_the_job_worked_on_after_it(diagnoses, name):
+    assert summary(diagnoses[name])[:2] == ("main", None)
+    text = terminal.render(diagnoses[name])
+    assert "string_at" in text.partition("This may be the real cause")[2]
+    assert "went on" not in text
+
+
+@pytest.mark.parametrize("name", SURVIVED)
+def test_the_parent_leads_alone_if_it_worked_on(diagnoses, name):
+    assert summary(diagnoses[name])[:2] == ("main", None)
+    assert [each.went_on for each in diagnoses[name].earlier] == [True]
+
+
+def test_a_childs_exception_is_found_in_its_own_log_file(tmp_path):
     source = """
-        import os
-        other = mp.Process(target=os.read, args=((pipe := os.pipe())[0], 1))
-        other.start()
-        crashed()
-        os.write(pipe[1], b"!")
-        other.join()
-        os._exit(1)
+        child = [sys.executable, "-c", "import word_game"]
+        sys.exit(subprocess.call(child, stderr=open("child.log", "w")))
     """
-    failure = a_minute_later(tmp_path, source)
-    assert (failure.role, failure.signal) == ("child", "SIGSEGV")
-
-
-@pytest.mark.parametrize(
-    ("end", "role"),
-    [
-        ("json.loads(maker.stdout.read())", "child"),
-        ("raise RuntimeError('gave up after 3 attempts')", "child"),
-        ("json.loads(b'')", "main"),
-    ],
-)
-def test_weaker_signs_count_just_after_the_childs_end(tmp_path, end, role):
-    source = f"""
-        import json
-        maker = subprocess.Popen(CRASH, stdout=subprocess.PIPE)
-        maker.wait()
-        {end}
-    """
-    record = capture(tmp_path, START + textwrap.dedent(source))
-    at_once = tuple(replace(each, time=record.processes[1].ended) for each in record.exceptions)
-    assert diagnose(replace(record, exceptions=at_once)).failure.role == role
+    script = write(tmp_path / "victim.py", START + textwrap.dedent(source))
+    failure = diagnose(supervise(tmp_path, bare_python(tmp_path), script)).failure
+    assert (failure.role, failure.error.type) == ("child", "ModuleNotFoundError")

@@ -6,12 +6,11 @@ from collections.abc import Hashable, Sequence
 from pytest_torchcrash import debug
 from pytest_torchcrash.capture.attached.found_tree import FoundTree
 from pytest_torchcrash.capture.linux import procfs
-from pytest_torchcrash.capture.stall.awaited import Survey
-from pytest_torchcrash.capture.stall.relatives import Relatives
+from pytest_torchcrash.capture.stall import looks
+from pytest_torchcrash.capture.stall.looks import Look
 from pytest_torchcrash.capture.stall.signs import Sign
-from pytest_torchcrash.capture.tracing import python_stacks
+from pytest_torchcrash.capture.stall.survey import Survey
 from pytest_torchcrash.capture.tracing.tree import Node
-from pytest_torchcrash.record.model import Thread
 
 _SAMPLES = 20
 _MAX_PAUSE = 5.0  # seconds
@@ -30,7 +29,7 @@ class Watcher:
         """Nothing is stopped for it."""
         tree = self.found.tree
         parents = {node.pid: node.parent.pid for node in tree.live if node.parent}
-        survey = Survey(tree.root.pid, Relatives(tree, parents), self._threads, written=0)
+        survey = Survey(tree, parents, self._look, written=0)
         for _ in survey.steps():
             pass
         for key, sign in survey.signs.items() if self.samples else ():
@@ -41,8 +40,8 @@ class Watcher:
         self.samples += 1
         tree.activity.sample(tree.now(), tree.owners)
 
-    def _threads(self, node: Node) -> Sequence[Thread]:
-        return () if self.found.programs.is_locked(node.pid) else python_stacks.threads(node.pid)
+    def _look(self, node: Node) -> Look:
+        return Look() if self.found.programs.is_locked(node.pid) else looks.from_memory(node)
 
     def _owner(self, key: Hashable) -> int:
         """A sign's key is its kind, and then the id of a thread or a process."""

@@ -26,11 +26,12 @@ from pytest_torchcrash.capture.stacks.image import ProcessImage
 from pytest_torchcrash.capture.stacks.memory import Memory
 from pytest_torchcrash.capture.stacks.native.cursor import FormatError
 from pytest_torchcrash.capture.stacks.python import PythonProcess, Unreadable
+from pytest_torchcrash.capture.stacks.references.waits import Kernel
 from pytest_torchcrash.capture.tracing import from_image
 from pytest_torchcrash.capture.tracing.tree import Node
 from pytest_torchcrash.encoding import encodable
 from pytest_torchcrash.errors import TorchcrashError
-from pytest_torchcrash.knowledge import launchers
+from pytest_torchcrash.knowledge import launchers, waits
 from pytest_torchcrash.logs.input.cores import CoreInput
 from pytest_torchcrash.record.model import (
     FORMAT_VERSION,
@@ -154,6 +155,9 @@ def _add_stacks(node: Node, dump: Dump, image: ProcessImage, machine: Machine) -
     node.death = node.death and deaths.with_known_permissions(node.death, dump)
     with limits.step("the Python stacks", node.note):
         from_image.add_python_stacks(node, image)
+        if not node.faulted:
+            at_work = (each.tid or 0 for each in node.threads if not waits.is_idle(each))
+            from_image.add_references(node, image, Kernel(dict.fromkeys(at_work), shares=False))
     if node.is_rank:
         with limits.step("torch's flight recorder", node.note):
             from_image.add_collectives(node, image)

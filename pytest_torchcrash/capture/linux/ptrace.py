@@ -21,6 +21,7 @@ NT_PRSTATUS, NT_ARM_SYSTEM_CALL = 1, 0x404
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
 _SIGINFO_SIZE = 128
 _RegisterBuffer, _Iovec = ctypes.c_char * 1024, ctypes.c_size_t * 2
+_CALL_INFO, _CALL_INFO_ENTRY = struct.Struct("<B23x7Q"), 1  # struct ptrace_syscall_info
 
 SI_KERNEL = 0x80
 _GENERAL_CODES = {
@@ -56,6 +57,7 @@ class _Request(enum.IntEnum):
     SEIZE = 0x4206
     INTERRUPT = 0x4207
     LISTEN = 0x4208
+    GET_SYSCALL_INFO = 0x420E
 
 
 class _Option(enum.IntFlag):
@@ -127,11 +129,11 @@ def seize(pid: int, kill_on_exit: bool, filtered: bool = False) -> None:
     If it is `filtered`, it also stops at the calls that its seccomp filter names.
     """
     options = _Option.TRACEFORK | _Option.TRACEVFORK | _Option.TRACECLONE
-    options |= _Option.TRACEEXEC | _Option.TRACEEXIT
+    options |= _Option.TRACEEXEC | _Option.TRACEEXIT | _Option.TRACESYSGOOD
     if kill_on_exit:
         options |= _Option.EXITKILL
     if filtered:
-        options |= _Option.TRACESECCOMP | _Option.TRACESYSGOOD
+        options |= _Option.TRACESECCOMP
     _call(_Request.SEIZE, pid, data=options)
 
 
@@ -146,6 +148,20 @@ def resume(tid: int, signal_number: int = 0) -> None:
 
 def resume_until_call_exit(tid: int) -> None:
     _call(_Request.SYSCALL, tid)
+
+
+def resume_until_call(tid: int, signal_number: int) -> None:
+    """It stops with CALL_EXIT at each system call's entry, and again at its exit."""
+    _call(_Request.SYSCALL, tid, data=signal_number)
+
+
+def call_being_entered(tid: int) -> list[int] | None:
+    """Its number and arguments, or nothing at a call's exit. None before Linux 5.3."""
+    buffer = ctypes.create_string_buffer(_CALL_INFO.size)
+    if _libc.ptrace(_Request.GET_SYSCALL_INFO, tid, len(buffer), ctypes.addressof(buffer)) <= 0:
+        return None
+    kind, *call = _CALL_INFO.unpack(buffer.raw)
+    return call if kind == _CALL_INFO_ENTRY else []
 
 
 def listen(tid: int) -> None:

@@ -11,6 +11,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pytest_torchcrash import debug
 from pytest_torchcrash.capture.stacks.image import ProcessImage
 from pytest_torchcrash.capture.stacks.memory import Memory
 from pytest_torchcrash.capture.stacks.native import modules
@@ -75,6 +76,13 @@ def read(image: ProcessImage) -> Collectives | None:
         return None
     entries.sort(key=lambda pair: pair[0])
     return collectives.gather((entry for _, entry in entries), setups)
+
+
+def count(image: ProcessImage) -> int | None:
+    """How many collectives it has begun. None if that cannot be read."""
+    with debug.ignoring(OSError, ValueError):
+        return sum(image.memory.unpack(_RING, each)[-1] for each in _recorders(image))
+    return None
 
 
 def _check(holds: object, otherwise: str) -> None:

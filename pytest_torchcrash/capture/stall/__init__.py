@@ -2,28 +2,69 @@
 
 import time
 from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.capture.stall.awaited import Survey
 from pytest_torchcrash.capture.stall.signs import Amount, Sign
 from pytest_torchcrash.capture.tracing.tree import Tree
 
+if TYPE_CHECKING:
+    from pytest_torchcrash.capture.stall.survey import Survey
+
 _LOOKS = 20  # within the time that makes a stall
 _MIN_PAUSE, _MAX_PAUSE = 0.05, 5.0
-_REST = 4  # times as long as a look took: the job waits while we look
+# Times as long as a look took, since the job's forks wait while we look.
+_REST, _REST_AFTER_PROGRESS = 4, 100
 _MAX_STEP = 1.0  # a longer gap between two calls means that we were stopped, and the job with us
 
 
-class Stall:
-    """`seconds` is the shortest time that matters. `quiet` is as of the last whole look."""
+class _Quiet:
+    """For how long none of some signs has shown progress."""
 
-    def __init__(self, seconds: float, tree: Tree, survey: Callable[[], Survey]) -> None:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._before: dict[Hashable, Sign] = {}
+        self._since = self._amounts_since = 0.0
+        self.seconds = 0.0
+
+    def start_again(self, signs: dict[Hashable, Sign], now: float) -> None:
+        self._before, self._since, self._amounts_since, self.seconds = signs, now, now, 0.0
+
+    def update(self, signs: dict[Hashable, Sign], now: float) -> None:
+        before, seconds = self._before, self._seconds
+        moved = [
+            key for key, sign in signs.items() if sign.shows_progress(before.get(key), seconds)
+        ]
+        if moved:
+            debug.log.debug("these have moved: %s", moved[:3])
+            self.start_again(signs, now)
+            return
+        self._before = signs | before
+        self.seconds = now - self._since
+        if now - self._amounts_since > seconds:  # or a trickle would add up
+            self._amounts_since = now
+            self._before |= {key: each for key, each in signs.items() if isinstance(each, Amount)}
+
+
+class Stall:
+    """`seconds` is the shortest time that matters."""
+
+    def __init__(self, seconds: float, tree: Tree, survey: Callable[[], "Survey"]) -> None:
         self._seconds, self._tree, self._new_survey = seconds, tree, survey
         self._pause = min(max(seconds / _LOOKS, _MIN_PAUSE), _MAX_PAUSE)
         self._look: tuple[Survey, Iterator[None]] | None = None
-        self._before: dict[Hashable, Sign] = {}
-        self._called = self._next_look = self._spent = self._clock = self._amounts_since = 0.0
-        self.quiet = 0.0
+        self._called = self._next_look = self._spent = self._clock = 0.0
+        self._signs, self._doubts = _Quiet(seconds), _Quiet(seconds)
+
+    @property
+    def quiet(self) -> float:
+        """For how long nothing on the graph has moved, as of the last whole look."""
+        return self._signs.seconds
+
+    @property
+    def surely_quiet(self) -> float:
+        """For how long there has been no reason to doubt that either."""
+        return min(self._signs.seconds, self._doubts.seconds)
 
     @property
     def due(self) -> float:
@@ -36,37 +77,27 @@ class Stall:
         self._clock += min(now - self._called, _MAX_STEP)
         self._called = now
         if is_held_up:
-            self._start_again({})
+            self._signs.start_again({}, self._clock)
         if not self._look and now >= self._next_look:
             survey = self._new_survey()
             self._look, self._spent = (survey, survey.steps()), 0.0
         if self._look:
             survey, steps = self._look
-            began = time.monotonic()
+            began = time.process_time()
             is_over = next(steps, True)
-            self._spent += time.monotonic() - began
+            self._spent += time.process_time() - began
             if is_over:
                 self._look = None
-                self._next_look = now + max(self._pause, _REST * self._spent)
                 self._judge(survey)
+                self._next_look = now + max(self._pause, self._rest())
 
-    def _judge(self, survey: Survey) -> None:
-        signs = survey.signs
-        moved = [
-            key
-            for key, sign in signs.items()
-            if sign.shows_progress(self._before.get(key), self._seconds)
-        ]
-        if moved or survey.is_stopped or not self._before:
-            debug.log.debug("no stall: %s", moved[:3] or "it is stopped, or has just begun")
-            self._start_again(signs)
-            return
-        self._before = signs | self._before
-        self.quiet = self._clock
-        if self._clock - self._amounts_since > self._seconds:  # or a trickle would add up
-            self._amounts_since = self._clock
-            self._before |= {key: each for key, each in signs.items() if isinstance(each, Amount)}
+    def _judge(self, survey: "Survey") -> None:
+        self._signs.update(survey.signs, self._clock)
+        self._doubts.update(survey.doubts, self._clock)
+        if survey.is_stopped:
+            self._signs.start_again(survey.signs, self._clock)
 
-    def _start_again(self, signs: dict[Hashable, Sign]) -> None:
-        self._before = signs
-        self.quiet = self._clock = self._amounts_since = 0.0
+    def _rest(self) -> float:
+        if self.quiet:
+            return _REST * self._spent
+        return max(_REST * self._spent, min(_REST_AFTER_PROGRESS * self._spent, self._seconds / 5))

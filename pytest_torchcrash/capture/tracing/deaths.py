@@ -103,6 +103,10 @@ class Deaths:
         """Native code may have called `exit`, and then only the stacks say where."""
         roles.resolve(node)
         self._tree.changes += node.role != "child"
+        if node.interpreter:
+            from pytest_torchcrash.capture.tracing import own_stderr
+
+            node.exceptions += own_stderr.last_traceback(tid, self._tree.now())
         is_wanted = node.interpreter and (node.role != "child" or self._budget.available)
         if is_wanted and not self._peers.was_seen(node):
             began = time.process_time()

@@ -2,11 +2,19 @@
 
 from msgspec.structs import replace
 
+from pytest_torchcrash import debug
 from pytest_torchcrash.capture.stacks import flight_recorder
 from pytest_torchcrash.capture.stacks.image import ProcessImage
 from pytest_torchcrash.capture.stacks.native import modules
 from pytest_torchcrash.capture.stacks.native.unwinder import Unwinder
-from pytest_torchcrash.capture.stacks.python import PythonProcess, PythonThread, Unreadable
+from pytest_torchcrash.capture.stacks.python import (
+    PythonProcess,
+    PythonThread,
+    Unreadable,
+    exceptions,
+)
+from pytest_torchcrash.capture.stacks.references import waits
+from pytest_torchcrash.capture.stacks.references.waits import Kernel
 from pytest_torchcrash.capture.tracing import names, roles
 from pytest_torchcrash.capture.tracing.tree import Delivery, Node
 from pytest_torchcrash.encoding import encodable
@@ -79,6 +87,21 @@ def add_python_stacks(node: Node, image: ProcessImage) -> None:
     roles.from_own_stack(node, python)
     roles.from_torch(node, python)
     names.from_own_stack(node, python)
+
+
+def add_references(node: Node, image: ProcessImage, kernel: Kernel) -> None:
+    """Add what its threads wait on, hold and can reach, and an exception that has ended it."""
+    try:
+        if python := PythonProcess.find(image):
+            node.threads, node.tasks, node.failed_futures = waits.read(
+                python, image, node.threads, kernel
+            )
+            if not node.exceptions and (uncaught := python.uncaught()):
+                node.exceptions = (exceptions.read(uncaught, python.objects, python.frames),)
+    except Unreadable as error:  # it has had its note
+        debug.ignored(error)
+    except (OSError, ValueError) as error:
+        node.note(f"What its threads wait on was not read: {error}.")
 
 
 def add_mapping(node: Node, image: ProcessImage) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.record.model import Thread
 
 if TYPE_CHECKING:
     from pytest_torchcrash.capture.stacks.python import PythonProcess
@@ -22,23 +21,3 @@ def read(pid: int, use: Callable[["PythonProcess"], _T]) -> _T | None:
         if python := PythonProcess.find(image):
             return use(python)
     return None
-
-
-def threads(pid: int) -> list[Thread]:
-    """Each Python thread and the call in which it is blocked, the main one first."""
-    from pytest_torchcrash.capture.stacks import live
-    from pytest_torchcrash.capture.tracing import system_calls
-
-    found = read(pid, lambda python: python.threads()) or {}
-    with debug.ignoring(OSError), live.memory(pid) as memory:
-        return [
-            Thread(
-                tid,
-                python=each.stack,
-                daemon=each.daemon,
-                joins=each.joins,
-                call=system_calls.of(tid, memory),
-            )
-            for tid, each in sorted(found.items(), key=lambda item: item[0] != pid)
-        ]
-    return []

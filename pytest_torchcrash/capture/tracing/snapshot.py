@@ -1,13 +1,16 @@
 """Reading every stack of a process whose threads are stopped."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.capture.activity import Activity
-from pytest_torchcrash.capture.linux import open_files, procfs, resources, sockets
+from pytest_torchcrash.capture.linux import open_files, procfs, resources, shells, sockets
 from pytest_torchcrash.capture.stacks import live
 from pytest_torchcrash.capture.stacks.image import ProcessImage
 from pytest_torchcrash.capture.stacks.native.unwinder import Unwinder
+from pytest_torchcrash.capture.stacks.references.waits import Kernel
 from pytest_torchcrash.capture.tracing import (
     from_image,
     inheritance,
@@ -19,6 +22,8 @@ from pytest_torchcrash.capture.tracing import (
 from pytest_torchcrash.capture.tracing.tree import Delivery, Node
 from pytest_torchcrash.encoding import encodable
 from pytest_torchcrash.errors import reason
+from pytest_torchcrash.knowledge import launchers, waits
+from pytest_torchcrash.knowledge.waits import Wait
 from pytest_torchcrash.pausing import Pause
 from pytest_torchcrash.record.model import Thread
 
@@ -54,6 +59,8 @@ def take(
             from_image.add_python_stacks(node, image)
             if not (node.faulted or node.is_exiting):
                 _add_waits(node, image, activity, reader)
+            elif node.role == "child" and shares_objects(node):  # its parent may wait for it
+                from_image.add_references(node, image, kernel(node, node.threads, image, reader))
             if node.is_rank and node.has_torch:
                 from_image.add_collectives(node, image)
     except OSError as error:
@@ -82,19 +89,31 @@ def _add_waits(node: Node, image: ProcessImage, activity: Activity, reader: int)
     if node.is_rank:
         written = (encodable(each.path) for each in open_files.of(reader) if each.is_written)
         node.writing = tuple(dict.fromkeys(written))[-_MAX_WRITTEN:]
+    node.in_background = shells.is_in_background(node.pid, node.parent.pid) if node.parent else None
     node.threads = tuple(
         replace(
-            thread,
-            call=system_calls.of(thread.tid, image.memory),
+            system_calls.with_call(thread, thread.tid, image.memory),
             **activity.of(thread.tid)._asdict(),
         )
         if thread.tid and (thread.python.frames or thread.tid == node.pid)
         else thread
         for thread in node.threads
     )
-    node.threads = tuple(_with_peers(thread, reader) for thread in node.threads)
+    from_image.add_references(node, image, kernel(node, node.threads, image, reader))
 
 
-def _with_peers(thread: Thread, reader: int) -> Thread:
-    peers = system_calls.peers(reader, thread)
-    return replace(thread, call=replace(thread.call, peers=peers)) if thread.call else thread
+def kernel(node: Node, threads: Sequence[Thread], image: ProcessImage, reader: int) -> Kernel:
+    is_idle_worker = node.role == "worker" and bool(threads) and waits.of(threads[0]) is Wait.WORK
+    return Kernel(
+        system_calls.futexes(threads, image.memory),
+        lambda: procfs.descriptors(reader),
+        shares_objects(node) and not is_idle_worker,
+    )
+
+
+def shares_objects(node: Node) -> bool:
+    """Whether it may have a queue or a lock in common with another process, a DataLoader aside."""
+    is_started = node.parent is not None and node.forked
+    if is_started or launchers.is_multiprocessing(node.command):
+        return True
+    return node.children > 0 and not (node.is_rank and node.has_workers)

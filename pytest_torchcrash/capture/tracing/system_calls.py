@@ -5,6 +5,8 @@ import re
 import struct
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from pytest_torchcrash import debug
 from pytest_torchcrash.capture.linux import procfs, sockets
 from pytest_torchcrash.capture.stacks import live, processors
@@ -21,7 +23,7 @@ _P_PID = 1
 _F_SETLKW, _F_OFD_SETLKW = 7, 38
 
 
-def _named(call: list[int]) -> tuple[str | None, list[int]]:
+def named(call: list[int]) -> tuple[str | None, list[int]]:
     number, *arguments = call or [-1]
     return (processors.CURRENT.system_calls.get(number) if processors.CURRENT else None), arguments
 
@@ -36,20 +38,38 @@ def _interrupted(tid: int, memory: Memory) -> list[int]:
 
 def is_exit(tid: int) -> bool:
     """Whether it is the thread that ends its process."""
-    return _named(procfs.system_call(tid))[0] == "exit_group"
+    return named(procfs.system_call(tid))[0] == "exit_group"
 
 
-def is_sleep(tid: int) -> bool:
-    return bool(processors.CURRENT and processors.CURRENT.sleep(procfs.system_call(tid)))
+def with_call(thread: Thread, tid: int, memory: Memory) -> Thread:
+    """Add the call in which a thread is blocked."""
+    call = procfs.system_call(tid) or _interrupted(tid, memory)
+    sleeps = bool(processors.CURRENT and processors.CURRENT.sleep(call))
+    thread = replace(thread, call=of(tid, memory), sleeps=sleeps)
+    if thread.call and (found := _peers(tid, thread)):
+        return replace(thread, call=replace(thread.call, peers=found))
+    return thread
+
+
+def futexes(threads: Sequence[Thread], memory: Memory) -> dict[int, int | None]:
+    """The address on which each waits, or None. A thread is left out where /proc does not tell."""
+    found: dict[int, int | None] = {}
+    for tid in (each.tid for each in threads if each.tid and each.python.frames):
+        name, arguments = named(procfs.system_call(tid) or _interrupted(tid, memory))
+        if name in ("futex", "restart_syscall"):
+            found[tid] = arguments[0]
+        elif arguments or procfs.state(tid) != "S":
+            found[tid] = None
+    return found
 
 
 def is_untimed_lock(tid: int) -> bool:
-    name, arguments = _named(procfs.system_call(tid))
+    name, arguments = named(procfs.system_call(tid))
     return name == "futex" and not arguments[3]
 
 
 def of(tid: int, memory: Memory) -> SystemCall | None:
-    name, arguments = _named(procfs.system_call(tid) or _interrupted(tid, memory))
+    name, arguments = named(procfs.system_call(tid) or _interrupted(tid, memory))
     if name is None:
         return None
     first = ctypes.c_int(arguments[0]).value
@@ -82,12 +102,13 @@ def of(tid: int, memory: Memory) -> SystemCall | None:
     return None
 
 
-def peers(tid: int, thread: Thread) -> tuple[int, ...]:
-    """The other ends of the sockets that a thread waits on. `tid` is any thread of its process."""
-    if thread.call is None or (wait := waits.of(thread)) not in (Wait.SOCKET, Wait.EVENT_LOOP):
+def _peers(tid: int, thread: Thread) -> tuple[int, ...]:
+    """The other ends of the sockets that a thread waits on."""
+    wait = waits.of(thread)
+    if thread.call is None or wait not in (Wait.SOCKET, Wait.EVENT_LOOP, Wait.MESSAGE):
         return ()
     own = sockets.inodes(thread.call.files)
-    if own and wait is Wait.SOCKET:
+    if wait is Wait.MESSAGE or (own and wait is Wait.SOCKET):
         return tuple(sockets.peers(tid, own))
     held = sockets.held(tid)
     found = sockets.peers(tid, own or held[-_MAX_POLLED:])  # a library's thread may have them

@@ -4,20 +4,24 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.capture.guard import Guard
 from pytest_torchcrash.capture.linux import procfs, ptrace, signals
 from pytest_torchcrash.capture.linux.ptrace import Event, Siginfo
-from pytest_torchcrash.capture.tracing import inheritance, privileges, python_stacks, roles
+from pytest_torchcrash.capture.tracing import inheritance, privileges, roles
 from pytest_torchcrash.capture.tracing.budget import Budget
 from pytest_torchcrash.capture.tracing.deaths import Deaths
+from pytest_torchcrash.capture.tracing.parents import Parents
 from pytest_torchcrash.capture.tracing.signal_storms import SignalStorms
 from pytest_torchcrash.capture.tracing.stops import PtraceStop, Stops
 from pytest_torchcrash.capture.tracing.tree import Node, Tree
 from pytest_torchcrash.knowledge import launchers
-from pytest_torchcrash.record.model import Thread
+
+if TYPE_CHECKING:
+    from pytest_torchcrash.capture.stall.looks import Look
 
 _BATCH_SECONDS = 0.01  # until the caller may look at its clocks again
 _NEXT_SECONDS = 0.002  # stops come in bursts
@@ -33,6 +37,7 @@ class Tracer:
         self._stops = Stops(tree)
         self._budget = Budget(tree)
         self._deaths = Deaths(tree, self._stops, self._budget, on_request, self._answer_others)
+        self._parents = Parents(tree)
         self._storms = SignalStorms(tree, self._stops)
         self._recording = True
         self._root_is_stopped = False
@@ -62,8 +67,10 @@ class Tracer:
     def parents(self) -> dict[int, int]:
         return {node.pid: node.parent.pid for node in self._tree.live if node.parent}
 
-    def python_threads(self, node: Node) -> Sequence[Thread]:
-        return python_stacks.threads(node.pid)
+    def look_at(self, node: Node) -> "Look":
+        from pytest_torchcrash.capture.stall import looks
+
+        return looks.from_memory(node)
 
     def take_all_stacks(self) -> None:
         self._stops.stop_all()
@@ -129,6 +136,8 @@ class Tracer:
             self._guard.on_entry(stop.tid)
         elif self._guard and stop.event is Event.CALL_EXIT:
             self._guard.on_exit(stop.tid)
+        elif self._recording and self._parents.follows(stop):
+            ptrace.resume_until_call(stop.tid, stop.pending_signal)
         else:
             ptrace.resume(stop.tid, stop.pending_signal)
 
@@ -148,11 +157,14 @@ class Tracer:
             case Event.EXIT:
                 # The last moment at which a SIGKILLed process still has its memory.
                 self._deaths.on_exit(node, stop.tid)
+                if stop.tid == node.pid and not self._guard:
+                    self._parents.on_end(node)
             case Event.SIGNAL if not node.death:
                 self._deaths.on_signal(node, stop.tid)
 
     def _on_new_task(self, node: Node, stop: PtraceStop, created: Node) -> None:
         roles.on_activity(node)
+        created.creator = created.creator or stop.tid
         if created is not node and node.interpreter and self._budget.available:
             began = time.process_time()
             roles.on_fork(node, stop.tid, created, stop.event is Event.VFORK)

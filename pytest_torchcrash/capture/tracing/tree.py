@@ -14,7 +14,18 @@ from pytest_torchcrash.capture.linux.open_files import OpenFile
 from pytest_torchcrash.capture.stacks.processors.interface import Registers
 from pytest_torchcrash.encoding import encodable
 from pytest_torchcrash.record.collectives import Collectives
-from pytest_torchcrash.record.model import FAULTS, Library, Process, Resources, Role, Signal, Thread
+from pytest_torchcrash.record.exceptions import Traceback
+from pytest_torchcrash.record.model import (
+    FAULTS,
+    AfterFailure,
+    FailedFuture,
+    Library,
+    Process,
+    Resources,
+    Role,
+    Signal,
+    Thread,
+)
 from pytest_torchcrash.record.stack import PythonFrame
 
 MAX_ENDED_WELL = 1000  # processes that ended well: a week of epochs starts a great many
@@ -82,6 +93,12 @@ class Node:
     sockets: tuple[int, ...] = ()
     unreaped: tuple[int, ...] = ()
     was_listening: bool = False
+    in_background: bool | None = None
+    creator: int = 0  # the thread that started it
+    tasks: tuple[Thread, ...] = ()
+    failed_futures: tuple[FailedFuture, ...] = ()
+    aftermath: AfterFailure | None = None
+    exceptions: tuple[Traceback, ...] = ()
     collectives: Collectives | None = None
     lost_threads: tuple[PythonFrame, ...] = ()
     older_threads: tuple[int, ...] = ()
@@ -128,7 +145,7 @@ class Node:
     def forget_stacks(self) -> None:
         self.threads, self.collecting, self.resources, self.seen = (), None, None, None
         self.pipes, self.collectives, self.writing = procfs.NO_PIPES, None, ()
-        self.sockets = self.unreaped = ()
+        self.sockets = self.unreaped = self.tasks = self.failed_futures = ()
 
     def note(self, words: str) -> None:
         if words not in self.notes:
@@ -161,6 +178,12 @@ class Node:
             sockets=self.sockets,
             unreaped=self.unreaped,
             was_listening=self.was_listening,
+            has_torch=self.has_torch and bool(self.threads),
+            in_background=self.in_background,
+            tasks=self.tasks,
+            failed_futures=self.failed_futures,
+            aftermath=self.aftermath,
+            exceptions=self.exceptions,
             collectives=self.collectives,
             lost_threads=self.lost_threads if self.threads and self.forked else (),
             older_threads=self.older_threads if self.threads and self.forked else (),
@@ -209,6 +232,10 @@ class Tree:
     @property
     def nodes(self) -> list[Node]:
         return list(self._nodes)
+
+    @property
+    def crashed(self) -> list[Node]:
+        return [node for node in self._nodes if node.faulted]
 
     @property
     def live(self) -> list[Node]:

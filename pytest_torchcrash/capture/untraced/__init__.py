@@ -3,12 +3,14 @@
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.capture.exit_status import signal_name
 from pytest_torchcrash.capture.linux import procfs, ptrace, resources
 from pytest_torchcrash.capture.linux.cgroups import OomCounter
+from pytest_torchcrash.capture.stall import looks
+from pytest_torchcrash.capture.stall.looks import Look
 from pytest_torchcrash.capture.tracing import ranks, roles
 from pytest_torchcrash.capture.tracing.tree import Node, Tree
 from pytest_torchcrash.capture.untraced import dumps
@@ -129,13 +131,16 @@ class UntracedFollower:
         below = _descendants()
         return {pid: parent for pid, parent in sorted(procfs.parents().items()) if pid in below}
 
-    def python_threads(self, node: Node) -> Sequence[Thread]:
+    def look_at(self, node: Node) -> Look:
+        from_memory = looks.from_memory(node)  # reading it may be allowed where tracing is not
+        if from_memory.threads:
+            return from_memory
         if procfs.state(node.pid) == "T":  # it cannot answer
-            return ()
+            return Look()
         clues = dumps.read(self._ask([node]).get(node, ""))[:1]
         threads = [each for clue in clues for each in (clue.thread, *clue.others) if each]
         threads.sort(key=lambda thread: thread.tid != self._main_threads.get(node.pid))
-        return [Thread(python=thread.python) for thread in threads]
+        return Look(tuple(Thread(python=thread.python) for thread in threads))
 
     def take_all_stacks(self) -> None:
         for node, text in self._ask(self._tree.live).items():

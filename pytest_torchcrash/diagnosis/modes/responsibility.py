@@ -6,13 +6,10 @@ from typing import NamedTuple
 from pytest_torchcrash.diagnosis.chain import Chain
 from pytest_torchcrash.diagnosis.modes import matching
 from pytest_torchcrash.diagnosis.modes.matching import Candidate
+from pytest_torchcrash.graph.failure import is_users_mistake
 from pytest_torchcrash.graph.trails import End
-from pytest_torchcrash.knowledge import frames, hints
+from pytest_torchcrash.knowledge import hints
 from pytest_torchcrash.record.model import Record
-
-# An OSError, a RuntimeError or a ValueError may as well come from a disk, a driver or the data.
-_MISTAKES = {"AttributeError", "IndexError", "KeyError", "NameError", "SyntaxError", "TypeError"}
-_MISTAKES |= {"UnboundLocalError", "ZeroDivisionError"}
 
 
 class Responsibility(NamedTuple):
@@ -23,6 +20,15 @@ class Responsibility(NamedTuple):
 
 
 def of(chain: Chain | None, candidates: Sequence[Candidate], record: Record) -> Responsibility:
+    found = _by_the_failure(chain, candidates, record)
+    if chain and chain.trail.basis == "possible" and found.fault == "code":
+        return Responsibility()
+    return found
+
+
+def _by_the_failure(
+    chain: Chain | None, candidates: Sequence[Candidate], record: Record
+) -> Responsibility:
     if candidates:
         best = matching.chosen(candidates)
         rules = [each.rule for each in ([best] if best else candidates)]
@@ -34,8 +40,7 @@ def of(chain: Chain | None, candidates: Sequence[Candidate], record: Record) -> 
     if hint := hints.of(chain.failure.words):
         return Responsibility(hint.fault, hint.retry)
     error = chain.failure.error
-    innermost = error.stack.frames[:1] if error and error.type in _MISTAKES else ()
-    if any(frames.is_users(frame, record) for frame in innermost):
+    if error and is_users_mistake(error, record):
         return Responsibility("code", "no")
     return Responsibility()
 

@@ -96,6 +96,8 @@ def _job_end(events: Events) -> Failure | None:
     program = events.failure(endings.main_program(events))
     if program and trails.follow(program, events).failure.kind in ("fault", "killed"):
         return program
+    if polled := endings.polled_to_the_end(endings.main_program(events), events):
+        return polled
     # Nothing can have got over a crash that came after the command's end, or is the last we know.
     for process in record.processes:
         failure = events.failure(process)

@@ -6,7 +6,15 @@ from pytest_torchcrash import redaction
 from pytest_torchcrash.diagnosis import Diagnosis, with_any_crash
 from pytest_torchcrash.graph.failure import Failure, main_thread
 from pytest_torchcrash.record.model import Record, Thread
-from pytest_torchcrash.report import describe, findings, full_stacks, ranks, short_stacks, text
+from pytest_torchcrash.report import (
+    describe,
+    earlier,
+    findings,
+    full_stacks,
+    ranks,
+    short_stacks,
+    text,
+)
 from pytest_torchcrash.report.text import labelled
 
 
@@ -43,6 +51,9 @@ def as_it_is(diagnosis: Diagnosis, location: Path | None = None, dated: bool = F
     if diagnosis.outcome == "pass" and (crash := with_any_crash(diagnosis)).failure:
         lines += ["", f"The crash that it survived: {text.one_line(describe.headline(crash))}", ""]
         lines += as_it_is(crash).split("\n")[2:]
+    elif other := earlier.unsettled_crash(diagnosis):
+        lines += ["", f"This may be the real cause: {text.one_line(describe.headline(other))}", ""]
+        lines += as_it_is(other).split("\n")[2:]
     return "\n".join(lines).rstrip()
 
 

@@ -40,6 +40,7 @@ _SYSTEM_CALLS = {
     101: "nanosleep",
     115: "clock_nanosleep",
     128: "restart_syscall",
+    129: "kill",
     206: "sendto",
     207: "recvfrom",
     211: "sendmsg",

@@ -31,6 +31,7 @@ _SYSTEM_CALLS = {
     46: "sendmsg",
     47: "recvmsg",
     61: "wait4",
+    62: "kill",
     72: "fcntl",
     73: "flock",
     202: "futex",

@@ -58,6 +58,38 @@ class PythonProcess:
         except (OSError, ValueError) as error:
             raise Unreadable(str(error)) from error
 
+    @property
+    def objects(self) -> Objects:
+        return self._objects
+
+    @property
+    def frames(self) -> FrameReader:
+        return self._frames
+
+    @property
+    def sys(self) -> int:
+        """The address of the dict of the main interpreter's `sys`."""
+        return self._image.memory.word(self._interpreters[-1] + self._layout.interpreter_sys)
+
+    def innermost_frames(self, tid: int, limit: int) -> list[tuple[int, PythonFrame]]:
+        return (
+            self._frames.innermost_frames(self._states[tid], limit) if tid in self._states else []
+        )
+
+    def pthread(self, tid: int) -> int:
+        """What `threading.get_ident` gives in a thread, or 0."""
+        state = self._states.get(tid)
+        return self._image.memory.word(state + self._layout.thread_pthread) if state else 0
+
+    def being_handled(self, tid: int) -> int:
+        """The address of the exception that a thread is handling, or 0."""
+        state = self._states.get(tid)
+        return exceptions.being_handled(state, self._objects) if state else 0
+
+    def uncaught(self) -> int:
+        """The address of the exception that has ended the program, or 0."""
+        return dicts.item(self._objects, self.sys, "last_value")
+
     def threads(self) -> dict[int, PythonThread]:
         """Each thread that runs Python, by its id."""
         stacks = {tid: stack for tid in self._states if (stack := self.stack(tid)).frames}

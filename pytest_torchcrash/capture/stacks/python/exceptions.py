@@ -14,16 +14,25 @@ _MAX_ARGUMENTS = 8
 
 def in_flight(state: int, objects: Objects, frames: FrameReader) -> Traceback | None:
     """What `sys.exception()` would give in that thread. Each generator has a slot of its own."""
+    address = being_handled(state, objects)
+    return read(address, objects, frames) if address else None
+
+
+def being_handled(state: int, objects: Objects) -> int:
     layout, word = objects.layout, objects.memory.word
     slots = objects.follow(word(state + layout.thread_exc_info), layout.exc_info_previous)
     for slot in pausing.each(slots.addresses, objects.pause):
         value = word(slot + layout.exc_info_value)
         if value and objects.is_a(value, BASE_EXC):
-            stack = _traceback(word(value + layout.exception_traceback), objects, frames)
-            name = objects.type_name(value)
-            message = printable(_message(value, name, objects))
-            return Traceback(name, message, fold(stack, True, objects.pause))
-    return None
+            return value
+    return 0
+
+
+def read(exception: int, objects: Objects, frames: FrameReader) -> Traceback:
+    stack = [place for _, place in passed_through(exception, objects, frames)]
+    name = objects.type_name(exception)
+    message = printable(_message(exception, name, objects))
+    return Traceback(name, message, fold(stack, True, objects.pause))
 
 
 def _message(exception: int, name: str, objects: Objects) -> str:
@@ -43,9 +52,12 @@ def _message(exception: int, name: str, objects: Objects) -> str:
     return ", ".join("…" if value is None else repr(value) for value in values)
 
 
-def _traceback(first: int, objects: Objects, frames: FrameReader) -> list[PythonFrame]:
-    """From where it was raised to where it is being handled."""
+def passed_through(
+    exception: int, objects: Objects, frames: FrameReader
+) -> list[tuple[int, PythonFrame]]:
+    """Each frame's address and place, from where it was raised to where it is being handled."""
     layout, memory = objects.layout, objects.memory
+    first = memory.word(exception + layout.exception_traceback)
     if not first or objects.type_name(first) != "traceback":  # it may have been set to None
         return []
     describe = functools.cache(frames.describe)
@@ -56,6 +68,6 @@ def _traceback(first: int, objects: Objects, frames: FrameReader) -> list[Python
         if layout.frame_object_frame is not None:
             frame = memory.word(frame + layout.frame_object_frame)
         offset = memory.int32(entry + layout.traceback_instruction)
-        found.append(describe(frames.code_of(frame), offset))
+        found.append((frame, describe(frames.code_of(frame), offset)))
     found.reverse()
     return found

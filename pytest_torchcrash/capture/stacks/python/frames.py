@@ -13,6 +13,7 @@ from pytest_torchcrash.record.stack import PythonFrame
 _OWNED_BY_GENERATOR = 1
 _OWNED_BY_INTERPRETER = 3  # this and above mark where C code called Python. They are no frames.
 _MAX_COUNTED = 256
+_BLOCK_SIZE = 12  # of a PyTryBlock
 _TAG_BITS, _TAGGED_INT = 3, 3  # of a reference on the stack, from Python 3.14 on
 
 
@@ -43,30 +44,66 @@ class FrameReader:
         with debug.ignoring(OSError, ValueError):
             chain = self._objects.follow(self.innermost(state), self._layout.frame_previous)
             for piece in pausing.pieces(chain.addresses, self._objects.pause):
-                frames.extend(filter(None, map(self._frame, piece)))
+                frames.extend(filter(None, map(self.place, piece)))
             return frames, chain.complete
         return frames, False
+
+    def innermost_frames(self, state: int, limit: int) -> list[tuple[int, PythonFrame]]:
+        """The address and the place of each."""
+        found = []
+        address = self.innermost(state)
+        for _ in range(limit):
+            if not address:
+                break
+            if place := self.place(address):
+                found.append((address, place))
+            address = self._memory.word(address + self._layout.frame_previous)
+        return found
 
     def variables(self, state: int, wanted: PythonFrame, names: Sequence[str]) -> Iterator[int]:
         """The addresses of these variables' values, in the innermost frame that equals `wanted`."""
         return (value for name, value in self.all_variables(state, wanted) if name in names)
 
     def all_variables(self, state: int, wanted: PythonFrame) -> Iterator[tuple[str, int]]:
-        layout, word = self._layout, self._memory.word
-        chain = self._objects.follow(self.innermost(state), layout.frame_previous)
+        chain = self._objects.follow(self.innermost(state), self._layout.frame_previous)
         addresses = pausing.each(chain.addresses, self._objects.pause)
-        frame = next((each for each in addresses if self._frame(each) == wanted), None)
-        if frame is None:
-            return
+        frame = next((each for each in addresses if self.place(each) == wanted), None)
+        return self.variables_at(frame) if frame else iter(())
+
+    def _slot_names(self, code: int) -> list[int]:
+        layout = self._layout
+        tables = filter(None, [layout.code_variables, layout.code_cells, layout.code_free])
+        return [each for at in tables for each in self._objects.items(self._memory.word(code + at))]
+
+    def variables_at(self, frame: int) -> Iterator[tuple[str, int]]:
+        for slot, name in enumerate(self._slot_names(self.code_of(frame))):
+            if value := self._slot(frame, slot):
+                yield self._objects.name(name) or "", value
+
+    def _slot(self, frame: int, number: int) -> int:
+        """The address of the object in it, or 0."""
+        value = self._memory.word(frame + self._layout.frame_locals + 8 * number)
+        return 0 if value & _TAG_BITS == _TAGGED_INT else value & ~_TAG_BITS
+
+    def value_stack(self, frame: int) -> tuple[list[int], list[int]]:
+        """What its `with` and `try` blocks keep there, and the rest, of which some may be stale."""
         code = self.code_of(frame)
-        slots = self._objects.items(word(code + layout.code_variables))
-        if layout.code_cells is not None:
-            slots += self._objects.items(word(code + layout.code_cells))
-        for slot, name in enumerate(slots):
-            value = word(frame + layout.frame_locals + 8 * slot)
-            is_object = value & ~_TAG_BITS and value & _TAG_BITS != _TAGGED_INT
-            if is_object:
-                yield self._objects.text(name), value & ~_TAG_BITS
+        first = len(self._slot_names(code))
+        size = min(self._memory.int32(code + self._layout.code_stack_size), _MAX_COUNTED)
+        values = [self._slot(frame, first + at) for at in range(size)]
+        depth = self._handler_depth(frame, code)
+        return values[:depth], values[depth:]
+
+    def _handler_depth(self, frame: int, code: int) -> int:
+        """The depth to which an exception would unwind the value stack."""
+        layout, memory = self._layout, self._memory
+        if layout.minor < 11:
+            blocks = memory.int32(frame + layout.frame_block_count)
+            last = frame + layout.frame_block_levels + _BLOCK_SIZE * (blocks - 1)
+            return memory.int32(last) if blocks > 0 else 0
+        offset = memory.word(frame + layout.frame_instruction) - self._instructions(frame, code)
+        table = self._objects.data(memory.word(code + layout.code_handlers))
+        return line_tables.handler_depth(table, offset)
 
     def calls(self, state: int) -> tuple[int, ...]:
         """How many frames each call of the interpreter's loop runs, innermost first."""
@@ -75,7 +112,7 @@ class FrameReader:
         for _ in range(_MAX_COUNTED):
             if not address:
                 break
-            count += self._frame(address) is not None
+            count += self.place(address) is not None
             if self._begins_call(address) and count:
                 counts.append(count)
                 count = 0
@@ -104,7 +141,7 @@ class FrameReader:
         source = printable(self._cells.source(file, line) or "") or None
         return PythonFrame(printable(self._cells.name(file)), line or None, printable(name), source)
 
-    def _frame(self, address: int) -> PythonFrame | None:
+    def place(self, address: int) -> PythonFrame | None:
         """None for one that Python's own tracebacks leave out."""
         key = self._memory.unpack(self._fields, address)
         if key not in self._known:

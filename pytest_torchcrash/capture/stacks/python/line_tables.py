@@ -76,3 +76,18 @@ def _varint(table: Cursor) -> int:
         shift += 6
         if not byte & 64:
             return value
+
+
+def handler_depth(table: bytes, offset: int) -> int:
+    """The stack depth in the entry of co_exceptiontable that covers an instruction, or 0."""
+    numbers, number = [], 0
+    for byte in table:
+        number = number << 6 | byte & 63
+        if not byte & 64:
+            numbers.append(number)
+            number = 0
+    for at in range(0, len(numbers) - 3, 4):
+        start, length, _, depth_and_flag = numbers[at : at + 4]
+        if start <= offset // 2 < start + length:
+            return depth_and_flag >> 1
+    return 0

@@ -30,6 +30,7 @@ class LinkedList(NamedTuple):
 class Objects:
     def __init__(self, memory: Memory, layout: Layout, pause: Pause = no_pause) -> None:
         self.memory, self.layout, self.pause = memory, layout, pause
+        self._names: dict[int, str | None] = {}
 
     def follow(self, first: int, next_offset: int) -> LinkedList:
         """A linked list of any length. A circle is found by Brent's method, with no set."""
@@ -85,6 +86,12 @@ class Objects:
             start = address + layout.str_compact_data
         length = min(memory.word(address + layout.str_length), _MAX_TEXT)
         return memory.read(start, length * width).decode(_ENCODINGS[width], "surrogatepass")
+
+    def name(self, address: int) -> str | None:
+        """A str that many objects share, such as a dict's key. None for another type."""
+        if address not in self._names:
+            self._names[address] = self.text(address) if self.is_a(address, UNICODE) else None
+        return self._names[address]
 
     def simple_value(self, address: int) -> str | int | None:
         """A str or an int, also within a cell. None for anything else."""

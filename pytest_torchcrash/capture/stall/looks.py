@@ -1,0 +1,47 @@
+"""Reading a process while it runs."""
+
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+from pytest_torchcrash import debug
+from pytest_torchcrash.capture.tracing.tree import Node
+from pytest_torchcrash.record.model import FailedFuture, Thread
+
+
+class Look(NamedTuple):
+    """Its Python threads, the main one first. Their ids may be unknown.
+
+    `counters` has the numbers in each thread's and each task's own code, in that order.
+    `collectives` counts those that it has begun.
+    """
+
+    threads: tuple[Thread, ...] = ()
+    tasks: tuple[Thread, ...] = ()
+    failed_futures: tuple[FailedFuture, ...] = ()
+    counters: Mapping[int, Hashable] = {}
+    collectives: int | None = None
+
+
+def from_memory(node: Node) -> Look:
+    """Empty if it runs no Python, or is gone or unreadable."""
+    # Imported here, since a run without --stall needs none of it.
+    from pytest_torchcrash.capture.stacks import flight_recorder, live
+    from pytest_torchcrash.capture.stacks.python import PythonProcess, Unreadable
+    from pytest_torchcrash.capture.stacks.references import waits
+    from pytest_torchcrash.capture.tracing import snapshot, system_calls
+
+    with debug.ignoring(OSError, ValueError, Unreadable), live.image(node.pid) as image:
+        if not (python := PythonProcess.find(image)):
+            return Look()
+        threads = [
+            system_calls.with_call(
+                Thread(tid, python=each.stack, daemon=each.daemon, joins=each.joins),
+                tid,
+                image.memory,
+            )
+            for tid, each in sorted(python.threads().items(), key=lambda it: it[0] != node.pid)
+        ]
+        kernel = snapshot.kernel(node, threads, image, node.pid)
+        facts, counters = waits.read_with_counters(python, image, threads, kernel)
+        return Look(*facts, counters, flight_recorder.count(image) if node.is_rank else None)
+    return Look()

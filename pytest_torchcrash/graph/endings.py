@@ -66,7 +66,7 @@ def polled_to_the_end(process: Process, events: Events) -> Failure | None:
 
 def statuses(process: Process) -> set[int]:
     """Its end as Python gives it, and as a shell or `sys.exit` passes that on."""
-    if process.death is None:
+    if process.death is None or process.exit_code:  # a fault's handler may have exited
         return {process.exit_code} if process.exit_code else set()
     number = signals.NUMBER_OF.get(process.death.name)
     return {-number, 128 + number, 256 - number} if number else set()

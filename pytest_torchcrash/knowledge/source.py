@@ -13,9 +13,6 @@ from pytest_torchcrash.record.stack import PythonFrame
 
 LINES_BEFORE, LINES_AFTER = 4, 2  # what a record keeps around a line, and a report shows
 
-_NAMES_A_RANK = re.compile(
-    r"(?i)rank\b|rank_?(0|zero)|(main|master)_proc|is_(main|master|global_zero)"
-)
 _Block = ast.If | ast.While | ast.For | ast.Try | ast.ExceptHandler | ast.FunctionDef
 _EXITS = re.compile(r"(sys\.|os\._)?exit|SystemExit")
 
@@ -47,17 +44,6 @@ def _has_way_out(block: ast.AST, *statements: type[ast.stmt]) -> bool:
         isinstance(each, statements)
         or (isinstance(each, ast.Call) and _EXITS.fullmatch(ast.unparse(each.func)))
         for each in ast.walk(block)
-    )
-
-
-def is_for_some_ranks(text: str, frame: PythonFrame) -> bool:
-    """Whether the line is under an `if` about the rank, with no `else` for the other ranks."""
-    return any(
-        isinstance(each, ast.If)
-        and not each.orelse
-        and (frame.line or 0) >= each.body[0].lineno
-        and _NAMES_A_RANK.search(ast.unparse(each.test))
-        for each in _around(text, frame)
     )
 
 

@@ -143,7 +143,7 @@ def _traced_back(
     """Add what was assigned to the variables that are used, up to a line."""
     assignments = [each for each in _assignments(within, []) if _first_line(each[0]) <= line]
     for _ in range(steps):
-        wanted = set(_paths(used))
+        wanted = {path[:length] for path in _paths(used) for length in range(1, len(path) + 1)}
         for target, values in assignments:
             if not wanted.isdisjoint(_paths([target])):
                 used = used + [each for each in values if each not in used]

@@ -99,7 +99,8 @@ class Reach:
     def _add_attributes(self, attributes: dict[str, int], only_named: bool) -> None:
         takes_any = not only_named or not self._names.isdisjoint(_ANY_ATTRIBUTE)
         for name, value in attributes.items():
-            if takes_any or name in self._names or name.startswith("__"):
+            is_implicit = name.startswith("__") and name != "__init__"  # as `with` calls __enter__
+            if takes_any or is_implicit or name in self._names:
                 self.add(value, name)
             else:
                 self._unnamed.setdefault(name, []).append(value)

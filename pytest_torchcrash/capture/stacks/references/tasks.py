@@ -40,12 +40,12 @@ def around(heap: Heap, loops: Iterable[int]) -> Reach:
 def suspended(heap: Heap, address: int) -> Task | None:
     """The structure of a task differs between versions, so its fields are told by their types."""
     with debug.ignoring(OSError, ValueError):
-        fields = _objects_in(heap, address)
+        of = heap.class_of(address)
+        fields = heap.fields(address, of) if of else []
         loop = next((each for each in fields if heap.kind_of(each) is ObjectKind.EVENT_LOOP), 0)
-        futures = (each for each in fields if heap.kind_of(each) in _FUTURES)
         coroutine = next((each for each in fields if _is_generator(heap, each)), 0)
-        future = next(futures, 0)
-        if loop and coroutine and future:
+        future = fields[fields.index(coroutine) - 1] if coroutine else 0  # task_fut_waiter
+        if loop and heap.kind_of(future) in _FUTURES:
             callbacks = [each for each in fields if each not in (loop, coroutine, future)]
             return Task(address, loop, list(_frames(heap, coroutine))[::-1], future, callbacks)
     return None

@@ -86,7 +86,21 @@ JOBS = {
         ("hang", "main"),
     ),
 }
-WORDS = "the worker process child signal died crashed killed exit code 139 thread timeout".split()
+WORDS = [
+    "the",
+    "worker",
+    "process",
+    "child",
+    "signal",
+    "died",
+    "crashed",
+    "killed",
+    "exit",
+    "code",
+    "139",
+    "thread",
+    "timeout",
+]
 WORDS += ["with psutil", "q.put(1)", "done.set()", "SIGSEGV", "Fehler", "returncode", "rank"]
 IDLE = [
     "lambda: socket.create_server(('127.0.0.1', 0)).accept()",

@@ -62,12 +62,13 @@ def _is_generator(heap: Heap, address: int) -> bool:
 
 
 def _frames(heap: Heap, coroutine: int) -> Iterator[Frame]:
-    """Each coroutine has the one that it awaits on its value stack, above its blocks."""
+    """Each coroutine has the one that it awaits on its value stack."""
     for _ in range(_MAX_DEPTH):
         if not (frame := heap.frame_of(coroutine)):
             return
         yield frame
-        coroutine = next(_awaited(heap, heap.frames.value_stack(frame.address)[1]), 0)
+        kept, rest = heap.frames.value_stack(frame.address)
+        coroutine = next(_awaited(heap, kept + rest), 0)
         if not coroutine:
             return
 

@@ -27,7 +27,7 @@ LIMIT_MIB = 64
 
 # What reading one may take: this much, and this much more for each MiB of the file. One changed
 # byte can make the unpickler ask for gigabytes.
-_SECONDS, _SECONDS_PER_MIB = 2, 2
+_SECONDS, _SECONDS_PER_MIB = 2, 20
 _MEMORY_MIB, _MEMORY_PER_MIB = 48, 24
 _NAME = re.compile(r"(.*?)(\d{1,6})(?:\.(?:pkl|pickle|json))?")
 _HEAD = 1 << 12

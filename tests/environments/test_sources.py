@@ -92,7 +92,7 @@ def test_a_damaged_pip_conf_is_refused_and_not_quoted(monkeypatch, tmp_path):
 def test_a_setting_that_chooses_other_files_gets_another_environment(monkeypatch, tmp_path):
     monkeypatch.delenv("UV_NO_CONFIG")
     fingerprints = set()
-    for line in ("", "no-progress = true", 'exclude-newer = "2020-01-01T00:00:00Z"'):
+    for line in ("", "concurrent-downloads = 3", 'exclude-newer = "2020-01-01T00:00:00Z"'):
         write(tmp_path / "uv.toml", line)
         fingerprints.add(sources.read(tmp_path).fingerprint)
     assert len(fingerprints) == 2

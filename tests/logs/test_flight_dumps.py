@@ -121,7 +121,7 @@ def test_a_damaged_dump_is_read_or_noted_in_little_memory(tmp_path):
     ids=["an index", "a length", "a repeated byte", "a key that takes years to hash"],
 )
 def test_a_dump_that_would_take_gigabytes_or_years_is_refused(tmp_path, harm):
-    with pytest.raises(TorchcrashError, match=r"rank_0: .* within the limits of \d s and \d+ MiB"):
+    with pytest.raises(TorchcrashError, match=r"rank_0: .* within the limits of \d+ s and \d+ MiB"):
         explain(tmp_path, [pickle.dumps(WAITING, 2)[:-1] + harm + pickle.STOP])
 
 

@@ -16,7 +16,7 @@ from pytest_torchcrash.environments.index import Index
 from pytest_torchcrash.environments.pythons import Python
 from pytest_torchcrash.environments.request import EnvironmentRequest
 from pytest_torchcrash.environments.resolution import Requirements, Resolution
-from pytest_torchcrash.environments.uv import Uninstallable, without_credentials
+from pytest_torchcrash.environments.uv import Uninstallable, without_login
 from pytest_torchcrash.errors import TorchcrashError
 
 
@@ -50,7 +50,7 @@ class Builder:
             if (
                 (has.label, has.source) == (request.label, self._index.source.fingerprint)
                 and has.project == request.project
-                and set(map(without_credentials, wanted)) <= set(has.requirements)
+                and set(map(without_login, wanted)) <= set(has.requirements)
                 and set(request.python_wishes) <= set(has.python_wishes)
                 and (held := cache.hold(environment))
             ):
@@ -129,7 +129,7 @@ class Builder:
             source=self._index.source.fingerprint,
             python=python,
             python_wishes=request.python_wishes,
-            requirements=tuple(sorted(map(without_credentials, fit.requirements))),
+            requirements=tuple(sorted(map(without_login, fit.requirements))),
             project=request.project,
             project_files=request.project_files,
             packages={name: each.version or "" for name, each in fit.plan.items()},

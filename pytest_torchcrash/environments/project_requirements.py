@@ -166,7 +166,7 @@ class _Reader:
             is_mere_copy = index in for_pip and sources.PUBLIC.fullmatch(name)
             is_usual = index == sources.plain(source.places.default) or self._is_given(index)
             if not is_mere_copy and not is_usual:
-                ties[name] = index
+                ties[name] = each.origin
         if source.given:  # it takes the place of the project's index for torch
             return {name: index for name, index in ties.items() if index != ties.get("torch")}
         return ties

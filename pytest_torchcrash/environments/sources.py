@@ -18,6 +18,7 @@ from pytest_torchcrash.environments.uv import (
     Unreachable,
     Uv,
     without_credentials,
+    without_login,
 )
 from pytest_torchcrash.errors import TorchcrashError
 
@@ -60,7 +61,7 @@ class PackageSource:
         places = (self.places.default, self.places.extra, self.places.find_links, self.given)
         machine = (platform.machine(), platform.libc_ver(), os.environ.get("UV_PYTHON"))
         described = repr((places, self.settings, self.ties, self.local, machine))
-        plain = without_credentials(described.replace("'", " "))
+        plain = without_login(described.replace("'", " "))
         return hashlib.sha256(plain.encode()).hexdigest()[:16]
 
     def pip(
@@ -82,9 +83,9 @@ class PackageSource:
             failed = [each for each in self.borrowed if plain(each) in error.said]
             if failed and not is_public:
                 raise Unreachable(
-                    f"Cannot reach pip's extra index {plain(failed[0])}. It may have private"
-                    " packages, so none is taken from another index in their place. Take it out of"
-                    f" pip's settings if it is gone. uv said: {error.said}",
+                    f"{error} {without_credentials(failed[0])} is an extra index. It may have"
+                    " private packages, so none is taken from another index in their place. If it"
+                    " is gone, take it out of pip's settings or the requirements.",
                     error.said,
                 ) from None
             if self.unreachable.issuperset(failed):
@@ -125,8 +126,8 @@ class PackageSource:
 
 
 def plain(index: str) -> str:
-    """As it may be shown, and compared with what uv says."""
-    return without_credentials(index).rstrip("/")
+    """As uv spells it."""
+    return without_login(index).rstrip("/")
 
 
 def locate(index: str, base: Path) -> str:
@@ -196,7 +197,8 @@ def _default_index(
     if of_uv == public:
         return of_pip, ()
     if of_pip and plain(of_pip) not in (public, plain(of_uv or "")):
-        return of_uv, (f"pip's index {plain(of_pip)} is not used: uv's settings name another.",)
+        shown = without_credentials(of_pip)
+        return of_uv, (f"pip's index {shown} is not used: uv's settings name another.",)
     return of_uv, ()
 
 

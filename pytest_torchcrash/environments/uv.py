@@ -26,6 +26,8 @@ _IGNORED_VARIABLES = (
 )
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s`)]*")
+_WEB_URL = re.compile(r"https?://[^\s`)]*")
+_TOKEN = re.compile(r"(?<=[^/]/)(?=[\w-]*[\dA-Z])[\w-]{16,}(?![^/])")
 _FULL = re.compile("No space left on device|Disk quota exceeded|Quota exceeded")
 _UNREACHABLE = re.compile("Failed to fetch|error sending request|HTTP status|network timeout")
 _REFUSED = re.compile("No solution found|Failed to (download and )?build")
@@ -35,7 +37,7 @@ _MAX_CHARACTERS = 700
 
 
 class _UvError(TorchcrashError):
-    """`said` has all of uv's words, of which the message may have only a part."""
+    """`said` has all of uv's words, of which the message has a part. It is not for showing."""
 
     def __init__(self, message: str, said: str = "") -> None:
         super().__init__(message)
@@ -54,8 +56,14 @@ class OtherUvRequired(TorchcrashError):
     """The settings have a `required-version` that our uv does not meet."""
 
 
-def without_credentials(text: str) -> str:
+def without_login(text: str) -> str:
+    """Without each URL's user, password and query. It still tells one index from another."""
     return _QUERY.sub(r"\1", _USER.sub("", text))
+
+
+def without_credentials(text: str) -> str:
+    """For showing. Some indexes have their token in the path."""
+    return _WEB_URL.sub(lambda url: _TOKEN.sub("TOKEN", url[0]), without_login(text))
 
 
 @contextlib.contextmanager
@@ -114,9 +122,9 @@ class Uv:
             ):
                 try:
                     for line in process.stderr or ():
-                        said.append(without_credentials(line))
+                        said.append(without_login(line))
                         if listener and _PROGRESS.match(line):
-                            listener(said[-1].strip())
+                            listener(without_credentials(line).strip())
                 except BaseException:
                     process.kill()
                     raise
@@ -152,5 +160,6 @@ def _failure(said: list[str], status: int) -> TorchcrashError:
 def _brief(lines: list[str]) -> str:
     """One line, with the middle of a long account left out."""
     text = " ".join(line if line[-1] in ".:," else f"{line};" for line in lines).rstrip(";")
+    text = without_credentials(text)
     half = _MAX_CHARACTERS // 2
     return text if len(text) <= _MAX_CHARACTERS else f"{text[:half]} … {text[-half:]}"

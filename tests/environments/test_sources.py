@@ -121,3 +121,13 @@ def test_an_index_is_a_url_or_a_folder(tmp_path, text):
 def test_no_form_of_credentials_survives(login, query):
     said = f"Failed to fetch `https://{login}@host:8/simple/{query}` twice"
     assert without_credentials(said) == "Failed to fetch `https://host:8/simple/` twice"
+
+
+def test_a_token_in_an_indexs_path_is_not_shown_and_still_tells_indexes_apart(index, tmp_path):
+    one, two = (index.url.replace("simple", f"k9Xq2LmZ7pRt4Vw{end}/simple") for end in "AB")
+    source = sources.read(tmp_path, one)
+    assert source.fingerprint != sources.read(tmp_path, two).fingerprint
+    index.close()
+    with pytest.raises(TorchcrashError, match="/TOKEN/simple/torch") as raised:
+        Index(source, "torch").release(None)
+    assert "k9Xq" not in str(raised.value)

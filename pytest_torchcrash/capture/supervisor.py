@@ -37,6 +37,10 @@ _FIRST_CHECKPOINT = 0.5  # seconds: a job this old has a record, whatever become
 # How long to follow what outlives the command. A rank may still crash on its way out.
 _RANK_GRACE, _OTHER_GRACE = 10.0, 0.2
 _CLEAN_UP_SECONDS, _KILL_SECONDS = 1.0, 5.0
+_IN_DOUBT = (
+    "--stall let the job run, since something out of our sight may still end its wait. With"
+    " --progress PATTERN, only matching output counts, and there is no such doubt."
+)
 
 
 class FinishedJob(NamedTuple):
@@ -209,6 +213,8 @@ class _Supervisor:
             limit = self._job.limits.stall
         is_stalled = bool(limit and self._hangs.stalled_for >= limit)
         if is_stalled and not self._has_warned:
+            if self._hangs.is_in_doubt:
+                self._tree.note(_IN_DOUBT)
             self._take_snapshot(Stop("stall", self._tree.now(), limit, warning=True))
             self._tree.note(f"The job stalled for a time. {STALL_FILE} has its stacks from then.")
             self._tree.changes += 1

@@ -101,6 +101,7 @@ class PythonKind(enum.Enum):
     AWAITS_LOOP_LOCK = enum.auto()
     TASK_SLEEPS = enum.auto()
     RUNS_LOOP = enum.auto()
+    READS_CHILD = enum.auto()
     READS_FUTURE = enum.auto()
     SHUTDOWN = enum.auto()
     RUNS_TASK = enum.auto()

@@ -165,11 +165,17 @@ def test_the_parent_leads_alone_if_it_worked_on(diagnoses, name):
     assert [each.went_on for each in diagnoses[name].earlier] == [True]
 
 
-def test_a_childs_exception_is_found_in_its_own_log_file(tmp_path):
-    source = """
-        child = [sys.executable, "-c", "import word_game"]
-        sys.exit(subprocess.call(child, stderr=open("child.log", "w")))
-    """
-    script = write(tmp_path / "victim.py", START + textwrap.dedent(source))
+@pytest.mark.parametrize(
+    "streams",
+    [
+        "stderr=open('child.log', 'w')",
+        "capture_output=True, text=True",
+        "stderr=subprocess.PIPE",
+        "stdout=subprocess.PIPE, stderr=subprocess.STDOUT",
+    ],
+)
+def test_a_childs_exception_is_found_where_its_parent_has_sent_it(tmp_path, streams):
+    source = f"subprocess.run([sys.executable, '-c', 'import word_game'], check=True, {streams})"
+    script = write(tmp_path / "victim.py", START + source)
     failure = diagnose(supervise(tmp_path, bare_python(tmp_path), script)).failure
     assert (failure.role, failure.error.type) == ("child", "ModuleNotFoundError")

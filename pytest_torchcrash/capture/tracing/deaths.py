@@ -106,7 +106,7 @@ class Deaths:
         if node.interpreter:
             from pytest_torchcrash.capture.tracing import own_stderr
 
-            node.exceptions += own_stderr.last_traceback(tid, self._tree.now())
+            node.exceptions += own_stderr.in_file(tid, self._tree.now())
         is_wanted = node.interpreter and (node.role != "child" or self._budget.available)
         if is_wanted and not self._peers.was_seen(node):
             began = time.process_time()

@@ -138,17 +138,20 @@ class Parents:
 
     def _notice_collected(self, watch: _Watch, by: int | None) -> None:
         """`by` is the thread that has just asked for a status."""
-        from pytest_torchcrash.capture.tracing import python_stacks
+        from pytest_torchcrash.capture.tracing import own_stderr, python_stacks
 
+        pid = watch.parent.pid
         for child in watch.children:
-            if (
-                child.aftermath
-                and child.aftermath.collected is None
-                and not procfs.state(child.pid)
-            ):
-                _change(child, collected=self._tree.now(), lines=0)
-                stack = by and python_stacks.read(watch.parent.pid, lambda it: it.stack(by or 0))
-                watch.children[child] = list(stack.frames) if stack else []
+            was_known = child.aftermath is not None and child.aftermath.collected is not None
+            if was_known or procfs.state(child.pid):
+                continue
+            _change(child, collected=self._tree.now(), lines=0)
+            if by is None:
+                continue
+            stack = python_stacks.read(pid, lambda python: python.stack(by))
+            watch.children[child] = list(stack.frames) if stack else []
+            if child.exit_code and not child.exceptions:
+                child.exceptions = own_stderr.in_parent(pid, by, child.ended or 0)
 
     def _on_action(self, watch: _Watch, tid: int, name: str | None, arguments: list[int]) -> None:
         from pytest_torchcrash.capture.tracing import reactions

@@ -21,7 +21,7 @@ class _OneLine(logging.Formatter):
         return self._redact(super().format(record)).encode("unicode_escape").decode()
 
 
-def show(stream: TextIO, redact: Callable[[str], str] = str) -> None:
+def show(stream: TextIO, redact: Callable[[str], str]) -> None:
     """Call `redaction.show_debug_log`, which gives it the means to redact."""
     handler = logging.StreamHandler(stream)
     handler.setFormatter(_OneLine(redact))

@@ -83,9 +83,10 @@ def check_output(path: Path, is_ours: Callable[[bytes], bool] = is_sealed) -> No
         problem = "it is a link"
     elif not path.is_file():
         problem = "it is not a regular file"
-    elif is_ours(read_bytes(path, _OUTPUT_LIMIT_MIB)):
-        return
     else:
+        content = read_bytes(path, _OUTPUT_LIMIT_MIB)
+        if not content or is_ours(content):  # `mktemp` leaves an empty file
+            return
         problem = "torchcrash did not write it, or it was edited since"
     raise TorchcrashError(
         f"{path}: {problem}, so it was left as it is. Move it, or choose another place."

@@ -131,8 +131,9 @@ def test_a_default_acl_keeps_its_effect(tmp_path, usual_umask):
     assert mode_of(a_record_in(tmp_path / "out")) == 0o640  # the group's bits are the ACL's mask
 
 
-def test_an_output_replaces_our_own_until_it_is_edited(tmp_path):
+def test_an_output_replaces_an_empty_file_or_our_own_until_it_is_edited(tmp_path):
     out = tmp_path / "report.md"
+    out.touch()
     for text in ("first", "second"):
         files.write_output(out, f"{text} <!-- {files.SEAL} -->\ntorchcrash: more".encode())
     edited = out.read_text().replace("second", "my notes")

@@ -132,7 +132,7 @@ def test_json_and_the_debug_log_are_redacted(tmp_path):
     done = torchcrash("-v", "explain", "--json", write(tmp_path / "a.log", log))
     assert json.loads(done.stdout)["python"][0]["file"] == "~/<secret>/a.py"
     assert "torchcrash debug" in done.stderr
-    assert "/home/ada" not in done.stdout
+    assert "/home/ada" not in done.stdout + done.stderr
 
 
 def test_a_printed_record_path_hides_our_home_and_works_when_pasted(tmp_path, python):

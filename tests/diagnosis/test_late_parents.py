@@ -8,8 +8,10 @@ import pytest
 
 from pytest_torchcrash.diagnosis import diagnose
 from pytest_torchcrash.report import summary_json, terminal
+from pytest_torchcrash.runs.containment.session import Containment
+from pytest_torchcrash.runs.start import RunRequest
 
-from support import bare_python, supervise, write
+from support import bare_python, supervise, torchcrash, write
 
 START = """
 import ctypes, json, multiprocessing as mp, os, signal, socket, subprocess, sys, time
@@ -179,3 +181,24 @@ def test_a_childs_exception_is_found_where_its_parent_has_sent_it(tmp_path, stre
     script = write(tmp_path / "victim.py", START + source)
     failure = diagnose(supervise(tmp_path, bare_python(tmp_path), script)).failure
     assert (failure.role, failure.error.type) == ("child", "ModuleNotFoundError")
+
+
+def test_the_parent_is_followed_in_a_contained_run_too(tmp_path):
+    source = "open('note', 'w').close()\n" + OBSERVED["a flag"]
+    command = (str(bare_python(tmp_path)), str(write(tmp_path / "victim.py", START + source)))
+    record = Containment().run(RunRequest(command, tmp_path, str(tmp_path)))
+    assert summary(diagnose(record)) == ("child", "SIGSEGV", {"observed"})
+    assert not (tmp_path / "note").exists()
+
+
+def test_a_parent_that_is_being_followed_outlives_the_supervisor(tmp_path):
+    source = """
+        crashed()
+        os.kill(os.getppid(), signal.SIGKILL)
+        for _ in range(100):
+            os.getcwd()
+        open("finished", "w").close()
+    """
+    script = write(tmp_path / "victim.py", START + textwrap.dedent(source))
+    torchcrash("run", "--", bare_python(tmp_path), script, cwd=tmp_path)
+    assert (tmp_path / "finished").exists()

@@ -142,17 +142,16 @@ def seize_thread(tid: int) -> None:
     _call(_Request.SEIZE, tid)
 
 
+# These threads stop with CALL_EXIT at the entry of each system call, and again at its exit.
+stepping: set[int] = set()
+
+
 def resume(tid: int, signal_number: int = 0) -> None:
-    _call(_Request.CONT, tid, data=signal_number)
+    _call(_Request.SYSCALL if tid in stepping else _Request.CONT, tid, data=signal_number)
 
 
 def resume_until_call_exit(tid: int) -> None:
     _call(_Request.SYSCALL, tid)
-
-
-def resume_until_call(tid: int, signal_number: int) -> None:
-    """It stops with CALL_EXIT at each system call's entry, and again at its exit."""
-    _call(_Request.SYSCALL, tid, data=signal_number)
 
 
 def call_being_entered(tid: int) -> list[int] | None:

@@ -87,6 +87,7 @@ class Parents:
         watch.calls, watch.written, watch.last = 0, None, None
         for tid in {watch.parent.pid, creator} & watch.parent.tids - self._followed.keys():
             self._followed[tid] = watch
+            ptrace.stepping.add(tid)
             ptrace.interrupt(tid)
 
     def _note_unseen(self, watch: _Watch) -> None:
@@ -95,10 +96,18 @@ class Parents:
                 _change(child, wrote_unseen=True)
 
     def _forget(self, watch: _Watch) -> None:
-        self._followed = {tid: each for tid, each in self._followed.items() if each is not watch}
+        for tid in [tid for tid, each in self._followed.items() if each is watch]:
+            self._release(tid)
 
-    def follows(self, stop: PtraceStop) -> bool:
-        """Take note of a stop. True if the thread is to stop at its next system call."""
+    def _release(self, tid: int) -> None:
+        del self._followed[tid]
+        ptrace.stepping.discard(tid)
+
+    def stop_following(self) -> None:
+        for tid in list(self._followed):
+            self._release(tid)
+
+    def on_stop(self, stop: PtraceStop) -> None:
         watch = self._followed.get(stop.tid)
         if watch and stop.event is Event.CALL_EXIT:
             began = time.process_time()
@@ -110,9 +119,8 @@ class Parents:
             self._budget.charge(time.process_time() - began + _STOP_SECONDS)
             if not (goes_on and self._budget.available):
                 self._give_up(watch)
-        elif watch and stop.event is Event.EXIT:
-            del self._followed[stop.tid]
-        return stop.tid in self._followed
+        elif watch and stop.event in (Event.EXIT, Event.EXEC):
+            self._release(stop.tid)
 
     def _give_up(self, watch: _Watch) -> None:
         self._forget(watch)

@@ -81,6 +81,7 @@ class Tracer:
 
     def kill(self, chosen: Callable[[Node], bool], number: int) -> None:
         self._recording = False
+        self._parents.stop_following()
         for node in filter(chosen, self._tree.live):
             with debug.ignoring(ProcessLookupError, PermissionError):
                 os.kill(node.pid, number)
@@ -89,6 +90,7 @@ class Tracer:
         """A tracer has seen everything as it happened."""
 
     def let_go(self) -> None:
+        self._parents.stop_following()
         self._stops.stop_all()
         while stop := self._stops.next():
             ptrace.detach(stop.tid, stop.pending_signal)
@@ -127,6 +129,7 @@ class Tracer:
                 return
         if stop.event is not Event.EXIT and ptrace.is_at_exit(stop.tid):
             return  # an answer would end that stop too, before we have seen it
+        self._parents.on_stop(stop)
         by_job_control = stop.event is Event.STOP and stop.signal in signals.STOPPING
         if stop.tid == self._tree.root.pid:
             self._root_is_stopped = by_job_control
@@ -136,8 +139,6 @@ class Tracer:
             self._guard.on_entry(stop.tid)
         elif self._guard and stop.event is Event.CALL_EXIT:
             self._guard.on_exit(stop.tid)
-        elif self._recording and self._parents.follows(stop):
-            ptrace.resume_until_call(stop.tid, stop.pending_signal)
         else:
             ptrace.resume(stop.tid, stop.pending_signal)
 
@@ -157,7 +158,7 @@ class Tracer:
             case Event.EXIT:
                 # The last moment at which a SIGKILLed process still has its memory.
                 self._deaths.on_exit(node, stop.tid)
-                if stop.tid == node.pid and not self._guard:
+                if stop.tid == node.pid:
                     self._parents.on_end(node)
             case Event.SIGNAL if not node.death:
                 self._deaths.on_signal(node, stop.tid)

@@ -31,16 +31,14 @@ _CLEAN_UP_SECONDS, _KILL_SECONDS = 1.0, 5.0
 
 
 class ForkedJob:
-    """It has run for `age` seconds. If it is `untraced`, that says why, and it needs `variables`.
+    """If it is `untraced`, that says why, and it needs `variables`.
 
     `received` has the signals that have come to us from outside the job, the latest at the
     time `last_received`.
     """
 
-    def __init__(
-        self, pid: int, command: tuple[str, ...], untraced: str | None, age: float
-    ) -> None:
-        self.tree = Tree(pid, command, age)
+    def __init__(self, pid: int, command: tuple[str, ...], untraced: str | None) -> None:
+        self.tree = Tree(pid, command)
         self.variables: dict[str, str] = {}
         self.received: set[int] = set()
         self.last_received = 0.0
@@ -127,7 +125,7 @@ class FamilyWatch:
         self._detector = HangDetector(limits, self._part, follower, output)
 
     def verdict(self) -> StopReason | None:
-        family = set(self._job.family(self._part.root))
-        owners = self._job.tree.owners
-        self._part.owners = {tid: node for tid, node in owners.items() if node in family}
+        top, tree = self._part.root, self._job.tree
+        family = {node for node in tree.live if node is top or top in node.above}
+        self._part.owners = {tid: node for tid, node in tree.owners.items() if node in family}
         return self._detector.verdict()

@@ -11,7 +11,6 @@ from collections.abc import Callable
 
 import pytest
 
-from pytest_torchcrash.plugin.inner import journal
 from pytest_torchcrash.plugin.inner.journal import JournalWriter
 
 _OUTCOMES = (Exception, pytest.fail.Exception, pytest.skip.Exception)
@@ -43,7 +42,7 @@ class CudaCheck:
             words = "".join(traceback.format_exception(raised or lasting))
             if raised and "CUDA" not in words:
                 words += "".join(traceback.format_exception(lasting))
-            self._journal.write(journal.CudaBroken(words))
+            self._journal.note(cuda_error=words)
             os._exit(1)
 
     def _error(self) -> Exception | None:

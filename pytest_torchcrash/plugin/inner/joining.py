@@ -81,7 +81,7 @@ def _exit(status: int) -> None:
 def _begin_journal(config: pytest.Config, file: Path) -> JournalWriter:
     writer = JournalWriter(file)
     config.add_cleanup(writer.close)
-    config.add_cleanup(lambda: writer.write(journal.PytestEnded()))
+    config.add_cleanup(lambda: writer.note(has_returned=True))
     plugins.drop_faulthandler(config)
     return writer
 

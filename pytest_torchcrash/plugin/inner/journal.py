@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple, get_args
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.plugin.inner.plan import Location, When
+from pytest_torchcrash.plugin.inner.plan import Location
 
 MAIN = "main"  # the name of the process that is no xdist worker
 _HEADER = struct.Struct("QB")  # an entry's length and kind
@@ -24,22 +24,10 @@ now = functools.partial(time.monotonic)
 _dumps = functools.partial(marshal.dumps)
 
 
-class ProcessBegan(NamedTuple):
-    pid: int
+class Noted(NamedTuple):
+    """New values for fields of the supervisor's `PytestProgress`."""
 
-
-class CaptureBegan(NamedTuple):
-    """The descriptors of the files in which pytest captures, and so of a crash's last words."""
-
-    descriptors: list[int]
-
-
-class SessionBegan(NamedTuple):
-    has_workers: bool
-
-
-class Collecting(NamedTuple):
-    nodeid: str | None
+    changes: dict[str, object]
 
 
 class NotCollected(NamedTuple):
@@ -59,29 +47,6 @@ class TestBegan(NamedTuple):
     time: float
 
 
-class TestEnded(NamedTuple):
-    pass
-
-
-class PhaseBegan(NamedTuple):
-    when: When
-    time: float
-
-
-class AttemptBegan(NamedTuple):
-    number: int
-
-
-class TimerSet(NamedTuple):
-    """When the supervisor must end the test, if ever."""
-
-    deadline: float | None
-
-
-class Debugging(NamedTuple):
-    pass
-
-
 class Reported(NamedTuple):
     report: bytes
 
@@ -99,14 +64,6 @@ class SuiteProperty(NamedTuple):
     value: str
 
 
-class CudaBroken(NamedTuple):
-    error: str
-
-
-class TookOver(NamedTuple):
-    """The crashes of the plan have been reported."""
-
-
 class Asked(NamedTuple):
     """A pickled question to the supervisor, and the FIFO for its answer."""
 
@@ -114,41 +71,7 @@ class Asked(NamedTuple):
     mailbox: str
 
 
-class TestsEnded(NamedTuple):
-    time: float
-
-
-class Summarised(NamedTuple):
-    pass
-
-
-class PytestEnded(NamedTuple):
-    pass
-
-
-Entry = (
-    ProcessBegan
-    | CaptureBegan
-    | SessionBegan
-    | Collecting
-    | NotCollected
-    | Collected
-    | TestBegan
-    | TestEnded
-    | PhaseBegan
-    | AttemptBegan
-    | TimerSet
-    | Debugging
-    | Reported
-    | Warned
-    | SuiteProperty
-    | CudaBroken
-    | TookOver
-    | Asked
-    | TestsEnded
-    | Summarised
-    | PytestEnded
-)
+Entry = Noted | NotCollected | Collected | TestBegan | Reported | Warned | SuiteProperty | Asked
 _KINDS = get_args(Entry)
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 
@@ -162,19 +85,23 @@ class JournalWriter:
 
     def __init__(self, file: Path) -> None:
         self._file = open(file, "xb", buffering=0)  # noqa: SIM115
-        self.is_open, self._unwritten = True, b""
+        self.is_open, self._held = True, b""
         os.register_at_fork(after_in_child=self.close)  # a test's fork goes through our hooks too
-        self.write(ProcessBegan(os.getpid()))
+        self.note(pid=os.getpid())
+
+    def note(self, **changes: object) -> None:
+        self.write(Noted(changes))
 
     def write(self, entry: Entry, hold: bool = False) -> None:
         """With `hold` it is written with the next one, which spares a system call."""
         if not self.is_open:
             return
         data = _dumps(entry[:])
-        self._unwritten += _HEADER.pack(len(data), _NUMBERS[type(entry)]) + data
+        data = _HEADER.pack(len(data), _NUMBERS[type(entry)]) + data
         if hold:
+            self._held += data
             return
-        data, self._unwritten = self._unwritten, b""
+        data, self._held = self._held + data, b""
         try:
             self.is_open = self._file.write(data) == len(data)
         except OSError as error:  # a full disk must not fail the test

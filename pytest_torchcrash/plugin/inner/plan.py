@@ -58,6 +58,7 @@ class Plan(NamedTuple):
     collectors: tuple[Crash, ...] = ()
     survived: tuple[str, ...] = ()
     last_status: int | None = None
+    has_summary: bool = False
     has_returned: bool = False
     sys_path: tuple[str, ...] = ()
 

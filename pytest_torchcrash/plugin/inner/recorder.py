@@ -50,12 +50,12 @@ class Recorder:
             with debug.ignoring(AttributeError):  # pytest has no public way to its files
                 streams = (manager._global_capturing.out, manager._global_capturing.err)
                 descriptors = [each.tmpfile.fileno() for each in streams]
-                self._journal.write(journal.CaptureBegan(descriptors))
+                self._journal.note(captured=descriptors)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         self._runs_tests = not self._config.pluginmanager.has_plugin("dsession")
-        self._journal.write(journal.SessionBegan(has_workers=not self._runs_tests))
+        self._journal.note(session_began=True, has_workers=not self._runs_tests)
         if self._runs_tests:
             coverage_data.save_between_tests(self._config)
         else:
@@ -70,12 +70,12 @@ class Recorder:
         self, collector: pytest.Collector
     ) -> Generator[None, object, object]:
         self._collectors.append(str(collector.nodeid))
-        self._journal.write(journal.Collecting(self._collectors[-1]))
+        self._journal.note(collector=self._collectors[-1])
         try:
             return (yield)
         finally:
             self._collectors.pop()
-            self._journal.write(journal.Collecting(self._collectors[-1]))
+            self._journal.note(collector=self._collectors[-1])
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not (report.passed or self._is_worker):
@@ -92,23 +92,23 @@ class Recorder:
         self._journal.write(began)
         self._cuda.find_torch()
         result = yield
-        self._journal.write(journal.TestEnded())
+        self._journal.note(is_in_test=False)
         return result
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if attempt := getattr(item, "execution_count", 0):  # pytest-rerunfailures is in charge
-            self._journal.write(journal.AttemptBegan(attempt))
+            self._journal.note(when="setup", attempt=attempt)
 
     @pytest.hookimpl(wrapper=True, trylast=True)  # inside pytest's capture
     def pytest_runtest_call(self) -> Generator[None, object, object]:
-        self._journal.write(journal.PhaseBegan("call", journal.now()))
+        self._journal.note(when="call", phase_began=journal.now())
         with self._cuda:
             return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self) -> Generator[None, object, object]:
-        self._journal.write(journal.PhaseBegan("teardown", journal.now()))
+        self._journal.note(when="teardown", phase_began=journal.now())
         with self._cuda:
             return (yield)
 
@@ -119,7 +119,7 @@ class Recorder:
         if report.outcome == "failed" and self._runs_tests:
             self._explain(report)
         if type(report) is not pytest.TestReport:  # a subtest's, which is progress
-            self._journal.write(journal.PhaseBegan("call", journal.now()), hold=True)
+            self._journal.note()
         if self._properties:
             report.user_properties += self._properties
         if report.when == "teardown":
@@ -156,7 +156,7 @@ class Recorder:
             self._journal.write(warned)
 
     def pytest_enter_pdb(self) -> None:
-        self._journal.write(journal.Debugging())
+        self._journal.note(is_debugging=True)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
@@ -169,13 +169,13 @@ class Recorder:
                 os._exit(1)  # the test fails, and the run goes on
             raise
         finally:
-            self._journal.write(journal.TestsEnded(journal.now()))
+            self._journal.note(tests_ended=True, deadline=None, phase_began=journal.now())
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Generator[None, object, object]:
-        self._journal.write(journal.TestsEnded(journal.now()))
+        self._journal.note(tests_ended=True, deadline=None, phase_began=journal.now())
         result = yield
-        self._journal.write(journal.Summarised())
+        self._journal.note(has_summary=True)
         return result
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

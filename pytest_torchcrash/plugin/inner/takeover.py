@@ -31,10 +31,6 @@ class History:
     def has_tests(self) -> bool:
         return bool(self._of(journal.TestBegan))
 
-    @property
-    def has_summary(self) -> bool:
-        return bool(self._of(journal.Summarised))
-
     def reports(self, config: pytest.Config) -> list[pytest.TestReport]:
         """Without those of a kind that no plugin here knows."""
         reports = (
@@ -144,9 +140,9 @@ class Takeover:
         with plugins.silent_terminal(self._config):
             return (yield)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> None:
-        """Then pytest's own loop runs what is left."""
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        """Then the usual loop runs what is left."""
         config, items = self._config, session.items
         if session.testsfailed == len(self._plan.collectors):
             # A file that crashed keeps no other from running. An ordinary error does, as always.
@@ -163,12 +159,13 @@ class Takeover:
                 left.insert(0, item)
             else:
                 log_crashes(config, [crash], earlier)
-                self._journal.write(journal.TookOver())
+                self._journal.note(took_over=True)
         items[:] = left
         if session.shouldfail:
             raise session.Failed(session.shouldfail)
         if session.shouldstop:
             raise session.Interrupted(session.shouldstop)
+        return (yield)
 
 
 class _LostAttempt:
@@ -197,7 +194,7 @@ class _LostAttempt:
             report.when, report.duration = "call", self._crash.duration
 
     def pytest_runtest_logfinish(self) -> None:
-        self._journal.write(journal.TookOver())
+        self._journal.note(took_over=True)
         self._item.config.pluginmanager.unregister(self)
 
 
@@ -267,7 +264,7 @@ class LastReport:
             for report in collectors.values():
                 config.hook.pytest_collectreport(report=report)
             log_crashes(config, plan.crashes, earlier)
-        self._journal.write(journal.TookOver())
+        self._journal.note(took_over=True)
         return True
 
     @pytest.hookimpl(tryfirst=True)
@@ -279,7 +276,7 @@ class LastReport:
         """After an earlier summary, this one shows only what is new, and counts everything."""
         list_survived(terminalreporter, self._plan.survived)
         everything = terminalreporter.stats
-        if self._history.has_summary:
+        if self._plan.has_summary:
             new = {crash.nodeid for crash in self._plan.crashes}
             failed = [each for each in everything.get("failed", ()) if str(each.nodeid) in new]
             terminalreporter.stats = {"failed": failed}

@@ -34,7 +34,7 @@ class Timeouts:
             return None
         if not sys.modules["pytest_timeout"].is_debugging():
             self._limit = journal.now() + settings.timeout
-            self._journal.write(journal.TimerSet(self._limit))
+            self._journal.note(deadline=self._limit)
         return True
 
     @pytest.hookimpl(optionalhook=True, wrapper=True)
@@ -51,7 +51,7 @@ class Timeouts:
             handler(number, frame)
 
         grace = min(max(settings.timeout * _GRACE_SHARE, _MIN_GRACE), _MAX_GRACE)
-        self._journal.write(journal.TimerSet(journal.now() + settings.timeout + grace))
+        self._journal.note(deadline=journal.now() + settings.timeout + grace)
         signal.signal(signal.SIGALRM, on_alarm)
         return result
 
@@ -64,4 +64,4 @@ class Timeouts:
             time.sleep(_MAX_GRACE)
             os._exit(1)
         self._limit = math.inf
-        self._journal.write(journal.TimerSet(None))
+        self._journal.note(deadline=None)

@@ -42,7 +42,9 @@ class Workers:
         if crash.kind != "session" and is_new and self._config.option.maxworkerrestart is None:
             self._controller._failed_nodes_count -= 1  # the limit is for a run that gets nowhere
         if crash.kind == "collector":
-            self._collectors.setdefault(crash.nodeid, crash.account)
+            account = self._collectors.setdefault(crash.nodeid, crash.account)
+            report = pytest.CollectReport(crash.nodeid, "failed", account, [])
+            self._controller.worker_collectreport(node, report)  # it logs equal reports once
             return
         self._crashes[node] = crash
         if crash.kind == "test" and (nodeid := self._take_back_scopes(node)):

@@ -165,9 +165,8 @@ class Accounts:
                 f" {alone}.\n{earlier}\nWhat they left behind may be the cause, or it may fail at"
                 " random."
             )
-        again = _what(
-            diagnose(record), any(isinstance(each, journal.CudaBroken) for each in entries)
-        )
+        notes = [each.changes for each in entries if isinstance(each, journal.Noted)]
+        again = _what(diagnose(record), any("cuda_error" in changes for changes in notes))
         if again == what:
             return f"It also {what} as the first test of a new process."
         return f"{earlier} As the first test of a new process, it {again}."

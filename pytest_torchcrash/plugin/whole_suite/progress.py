@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass, field
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.plugin.inner import journal
@@ -12,24 +12,37 @@ from pytest_torchcrash.plugin.inner.plan import When
 _HEAD, _TAIL = 1 << 16, 1 << 18  # bytes of a test's output
 
 
+@dataclass
 class PytestProgress:
-    """`tests` has each that it has begun, and `heard` the time of its latest entry."""
+    """`tests` has each that it has begun, and `heard` the time of its latest entry.
 
-    def __init__(self, file: Path, pid: int | None = None) -> None:
-        self._reader = JournalReader(file)
-        self._captured: list[int] = []
-        self.pid = pid
-        self.heard = self.phase_began = self.began = journal.now()
-        self.session_began = self.has_workers = self.has_collected = False
-        self.collector: str | None = None
-        self.files: set[str] = set()
-        self.tests: list[journal.TestBegan] = []
-        self.is_in_test = self.is_debugging = False
-        self.when: When = "setup"
-        self.attempt = 0
-        self.deadline: float | None = None
-        self.cuda_error = ""
-        self.took_over = self.tests_ended = self.has_returned = False
+    `captured` has its descriptors of the files in which it captures, and so of its last words.
+    It `took_over` once it has reported the crashes of its plan, and `has_returned` with
+    `pytest.main`.
+    """
+
+    reader: JournalReader
+    pid: int | None = None
+    heard: float = field(default_factory=journal.now)
+    captured: list[int] = field(default_factory=list)
+    session_began: bool = False
+    has_workers: bool = False
+    collector: str | None = None
+    files: set[str] = field(default_factory=set)
+    has_collected: bool = False
+    took_over: bool = False
+    tests: list[journal.TestBegan] = field(default_factory=list)
+    is_in_test: bool = False
+    attempt: int = 0
+    when: When = "setup"
+    phase_began: float = field(default_factory=journal.now)
+    deadline: float | None = None
+    is_debugging: bool = False
+    cuda_error: str = ""
+    tests_ended: bool = False
+    has_summary: bool = False
+    has_returned: bool = False
+    _opened: list[int] = field(default_factory=list)
 
     @property
     def test(self) -> journal.TestBegan | None:
@@ -39,64 +52,35 @@ class PytestProgress:
     def read(self) -> Iterator[Entry]:
         """Take in the new entries, and yield each."""
         now = journal.now()
-        for entry in self._reader.new_entries(skipped=journal.Reported):
-            self._apply(entry)
+        for entry in self.reader.new_entries(skipped=journal.Reported):
             self.heard = now
-            yield entry
-
-    def _apply(self, entry: Entry) -> None:
-        match entry:
-            case journal.PhaseBegan():
-                self.when, self.phase_began = entry
-            case journal.TestBegan():
+            if isinstance(entry, journal.Noted):
+                vars(self).update(entry.changes)
+            elif isinstance(entry, journal.TestBegan):
                 self.tests.append(entry)
                 self.is_in_test, self.is_debugging = True, False
                 self.when, self.phase_began, self.attempt = "setup", entry.time, 0
-            case journal.TestEnded():
-                self.is_in_test = False
-            case journal.AttemptBegan():
-                self.when, self.attempt = "setup", entry.number
-            case journal.TimerSet():
-                self.deadline = entry.deadline
-            case journal.Collecting():
-                self.collector, self.phase_began = entry.nodeid, journal.now()
-                if entry.nodeid and entry.nodeid.endswith(".py"):
-                    self.files.add(entry.nodeid)
-            case journal.Collected():
+            elif isinstance(entry, journal.Collected):
                 self.has_collected = True
-            case journal.ProcessBegan():
-                self.pid = entry.pid
-            case journal.CaptureBegan():
-                self._open_captured(entry.descriptors)
-            case journal.SessionBegan():
-                self.session_began, self.has_workers = True, entry.has_workers
-            case journal.Debugging():
-                self.is_debugging = True
-            case journal.CudaBroken():
-                self.cuda_error = entry.error
-            case journal.TookOver():
-                self.took_over = True
-            case journal.TestsEnded() if not self.tests_ended:
-                self.tests_ended, self.deadline, self.phase_began = True, None, entry.time
-            case journal.PytestEnded():
-                self.has_returned = True
-
-    def _open_captured(self, descriptors: list[int]) -> None:
-        for number in descriptors:
+            if self.collector and self.collector.endswith(".py"):
+                self.files.add(self.collector)
+            yield entry
+        while self.captured:
+            path = f"/proc/{self.pid}/fd/{self.captured.pop(0)}"
             with debug.ignoring(OSError):
-                self._captured.append(os.open(f"/proc/{self.pid}/fd/{number}", os.O_RDONLY))
+                self._opened.append(os.open(path, os.O_RDONLY))
 
     @property
     def output_size(self) -> int:
-        return sum(os.fstat(each).st_size for each in self._captured)
+        return sum(os.fstat(each).st_size for each in self._opened)
 
     def last_words(self) -> str:
         """Pytest empties its files after each phase, into that phase's report."""
-        return "".join(map(_head_and_tail, self._captured)) + self.cuda_error
+        return "".join(map(_head_and_tail, self._opened)) + self.cuda_error
 
     def close(self) -> None:
-        while self._captured:
-            os.close(self._captured.pop())
+        while self._opened:
+            os.close(self._opened.pop())
 
 
 def _head_and_tail(descriptor: int) -> str:

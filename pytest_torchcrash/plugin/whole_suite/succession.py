@@ -86,11 +86,11 @@ def _wait_to_start(line: socket.socket, command: tuple[str, ...] | None) -> None
 def _next_plan(plan: Plan, end: "SessionEnd") -> Plan | None:
     if plan.last_status is not None:
         return None
-    crashes = () if end.took_over else plan.crashes
-    is_unreported = crashes or (plan.collectors and not end.has_collected)
+    crashes = () if end.progress.took_over else plan.crashes
+    is_unreported = crashes or (plan.collectors and not end.progress.has_collected)
     if not (end.crash or is_unreported):
         return None
-    unlisted = () if end.has_returned else plan.survived
+    unlisted = () if end.progress.has_summary else plan.survived
     following = plan._replace(
         number=plan.number + 1, crashes=crashes, survived=(*unlisted, *end.survived)
     )
@@ -104,15 +104,19 @@ def _next_plan(plan: Plan, end: "SessionEnd") -> Plan | None:
         status = max(end.status, pytest.ExitCode.TESTS_FAILED)
     elif end.crash.kind != "session":
         return following
-    elif plan.number == 0 and not end.session_began:
+    elif plan.number == 0 and not end.progress.session_began:
         status = pytest.ExitCode.USAGE_ERROR  # as for a conftest that raises
     else:
         status = pytest.ExitCode.TESTS_FAILED
-    return following._replace(last_status=int(status), has_returned=end.has_returned)
+    return following._replace(
+        last_status=int(status),
+        has_summary=end.progress.has_summary,
+        has_returned=end.progress.has_returned,
+    )
 
 
 def _status(plan: Plan, end: "SessionEnd") -> int:
-    if plan.last_status is None or end.took_over:
+    if plan.last_status is None or end.progress.took_over:
         return end.status
     for crash in (*plan.collectors, *plan.crashes):  # not even the last report could be made
         with debug.ignoring(OSError):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pytest_torchcrash.diagnosis.places import Place
 from pytest_torchcrash.diagnosis.ranks import histories, members
-from pytest_torchcrash.diagnosis.ranks.blame import Basis, Blame
+from pytest_torchcrash.diagnosis.ranks.blame import Blame
 from pytest_torchcrash.diagnosis.ranks.departures import Departure
 from pytest_torchcrash.diagnosis.ranks.divergence import Branch, Divergence
 from pytest_torchcrash.diagnosis.ranks.histories import Histories
@@ -17,6 +17,7 @@ from pytest_torchcrash.diagnosis.ranks.laggards import Laggard
 from pytest_torchcrash.diagnosis.ranks.members import HostTrails
 from pytest_torchcrash.diagnosis.ranks.standings import WAITING, Standing, Weight
 from pytest_torchcrash.graph import failure as failures
+from pytest_torchcrash.graph.edges import Basis
 from pytest_torchcrash.graph.events import Events
 from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.graph.trails import End, Trail
@@ -57,6 +58,11 @@ class Chain:
     @property
     def failure(self) -> Failure:
         return self.trail.failure
+
+    @property
+    def basis(self) -> Basis:
+        """That of its weakest edge."""
+        return self.trail.basis if self.rank_basis == "observed" else "possible"
 
     @property
     def steps(self) -> tuple[Failure, ...]:

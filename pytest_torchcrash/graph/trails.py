@@ -151,6 +151,8 @@ class _Search:
                 return End.ECHO
             return End.OLD_FAILURE if self._events.was_got_over(step) else End.FAILURE
         thread = step.waiting
+        if step.process.stopped:
+            return End.BLOCKED
         if step.wait in waits.FOR_RANKS:
             return End.PEERS
         if step.wait is Wait.WORK:

@@ -20,10 +20,14 @@ def edges(hang: Failure, events: Events) -> list[Edge]:
     process, thread = hang.process, hang.waiting or Thread()
     if error := exception_behind(hang, events):
         return [Edge(error)]
+    if process.stopped:
+        return _of_a_stopped_process(process, events)
     children = events.family.children(process)
     if is_launcher(process, events):  # however it waits
         return to_each(events.states(filter(is_rank, children)))
     if not thread.python.frames and hang.wait in (Wait.NOTHING, Wait.CHILD) and not thread.call:
+        return _of_a_program(process, events)
+    if thread.call and "/dev/ptmx" in thread.call.files:  # its children write to that terminal
         return _of_a_program(process, events)
     match hang.wait:
         case Wait.BATCH:
@@ -116,12 +120,20 @@ def after_timeout(failure: Failure, events: Events) -> list[Edge]:
     return to_each(stuck, Ground.NAMED if role == "worker" else Ground.LIKELY) + lost
 
 
+def _of_a_stopped_process(process: Process, events: Events) -> list[Edge]:
+    """A terminal stops the whole group of the process that has touched it."""
+    if process.stopped and process.stopped.tid:
+        return []
+    below = events.family.below(process)
+    return to_each(events.states(each for each in below if each.stopped and each.stopped.tid))
+
+
 def _of_a_program(process: Process, events: Events) -> list[Edge]:
     """One that is not Python, such as a shell, has monitors and filters beside its program."""
     children = [each for each in events.family.children(process) if is_there(each)]
     last = []
     if not is_python(process):
-        in_front = [each for each in children if each.in_background is False]
+        in_front = [each for each in children if each.in_background is False or each.stopped]
         if None in (each.in_background for each in children):  # the foreground was started last
             last = [each for each in children[-1:] if not _is_filter(each, children)]
         children = in_front or children

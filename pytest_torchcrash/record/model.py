@@ -14,6 +14,7 @@ RunOutcome = Literal["pass", "crash", "hang", "error"]
 # A log that shows no failure does not show a pass.
 Outcome = Literal[RunOutcome, "unknown"]
 Role = Literal["main", "rank", "worker", "child"]
+ClosedMmap = Literal["at_fault", "nearby"]
 StopReason = Literal["timeout", "stall", "idle", "deadline"]
 
 FAULTS = frozenset({"SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE", "SIGTRAP", "SIGSYS"})
@@ -81,6 +82,9 @@ class Thread(_Data, frozen=True):
     frames. `calls` counts the Python frames that each native frame of the interpreter's loop runs,
     innermost first.
 
+    It holds the `gil`, or waits for it. At a fault, it and another thread were calling one native
+    object, of the class in `shares`. Its event loop sleeps on so many `overdue` callbacks.
+
     It `awaits` an object, or `sleeps`. It `holds` the locks, the thread or the task with these
     keys, and its variables and globals lead to those that it `reaches`. Of a process's own objects,
     only those that something awaits are listed. Unless `reach_is_whole`, it may reach more.
@@ -95,6 +99,8 @@ class Thread(_Data, frozen=True):
     number: int | None = None
     corrupt: bool = False
     gil: Literal["holds", "waits"] | None = None
+    shares: str | None = None
+    overdue: int = 0
     handling: Traceback | None = None
     daemon: bool | None = None
     joins: int | None = None
@@ -252,11 +258,12 @@ class Process(_Data, frozen=True):
     those that it inherited open for reading, and whose position then moved. A rank had the files in
     `writing` open for writing when its stacks were taken.
 
-    `older_threads` are the ids of its parent's threads that the fork left behind. Their stacks in
+    `older_threads` are the ids of its parent's threads from before the fork. Their stacks in
     the parent say which libraries, event loops and pools it lacks. If a signal had `stopped` it,
     that has the `tid` of a thread which was using the terminal. Its environment told torch to use
     torchrun's store, which listens on `agent_port`. With both a `death` and an `exit_code`, its own
-    handler caught the fault and exited.
+    handler caught the fault and exited. `closed_mmap` says that its fault was in an array over a
+    closed mmap, or that the faulting code had one at hand.
 
     A shell's child that hangs says whether it is `in_background` and whether it `has_torch`.
     `tasks` are its suspended asyncio tasks. `exceptions` are those that it is known to have printed
@@ -300,6 +307,7 @@ class Process(_Data, frozen=True):
     older_threads: tuple[int, ...] = ()
     stopped: Signal | None = None
     agent_port: int | None = None
+    closed_mmap: ClosedMmap | None = None
     shared_files: tuple[str, ...] = ()
     writing: tuple[str, ...] = ()
     libraries: tuple[Library, ...] = ()

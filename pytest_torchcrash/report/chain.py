@@ -85,7 +85,15 @@ def steps(chain: Chain, record: Record) -> list[Link]:
         if not side.is_blamed and standing.rank != own[0].process.rank and ranks.follows(side):
             others = [rank for rank in side.ranks if rank != standing.rank]
             alike = f", like {describe.numbered(others)}" if others else ""
-            found.append(Link(standing.role, standing.rank, standing.pid, ranks.fate(side) + alike))
+            found.append(
+                Link(
+                    standing.role,
+                    standing.rank,
+                    standing.pid,
+                    ranks.fate(side) + alike,
+                    chain.rank_basis,
+                )
+            )
     for each in reversed(chain.above):
         what = "waited for its children" if each.kind == "hang" else _ended(each, record)
         found.append(_step(each, what))
@@ -237,6 +245,8 @@ def _end(chain: Chain, record: Record) -> str:
         )
         return "has finished, and exited 0" if has_finished else ranks.lag(chain)
     where, since = _where(step, record), _since(thread, record)
+    if step.process.stopped:
+        return f"was stopped by {step.process.stopped.name} {where}"
     if end is End.DEADLOCK:
         verdict = ": a deadlock" if chain.trail.basis == "observed" else ""
         if step is chain.failure:

@@ -20,7 +20,7 @@ _PAUSE_SECONDS = 0.01
 
 
 class OwnFile:
-    """The job gets `writer`, a regular file with no name. A process copies that to the log `stream`.
+    """The job gets `writer`, a nameless regular file. A process copies that to the log `stream`.
 
     The copier passes it to the pipe `source` too. It outlives the supervisor, the relay and the
     job's process group, and ends when the last process has closed `writer`.

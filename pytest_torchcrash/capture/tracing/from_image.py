@@ -13,7 +13,7 @@ from pytest_torchcrash.capture.stacks.python import (
     Unreadable,
     exceptions,
 )
-from pytest_torchcrash.capture.stacks.references import waits
+from pytest_torchcrash.capture.stacks.references import misuse, waits
 from pytest_torchcrash.capture.stacks.references.waits import Kernel
 from pytest_torchcrash.capture.tracing import names, roles
 from pytest_torchcrash.capture.tracing.tree import Delivery, Node
@@ -80,8 +80,13 @@ def add_python_stacks(node: Node, image: ProcessImage) -> None:
     for thread in node.threads:
         stack, handling, daemon, joins = found.get(thread.tid or 0, _NO_PYTHON)
         thread = replace(thread, python=stack, handling=handling, daemon=daemon, joins=joins)
-        threads.append(python.with_gil(python.with_details(thread)))
+        thread = python.with_gil(python.with_details(thread))
+        threads.append(misuse.with_overdue_callbacks(python, thread))
     node.threads, node.collecting = tuple(threads), python.is_collecting()
+    if node.death and node.faulted:
+        node.threads = misuse.with_shared_objects(python, node.threads)
+    if node.death and node.death.address:
+        node.closed_mmap = misuse.closed_mmap(python, node.death.tid or 0, node.death.address)
     for doubt in python.doubts() if found and not node.is_exiting else ():
         node.note(doubt)
     roles.from_own_stack(node, python)

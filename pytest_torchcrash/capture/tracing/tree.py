@@ -18,6 +18,7 @@ from pytest_torchcrash.record.exceptions import Traceback
 from pytest_torchcrash.record.model import (
     FAULTS,
     AfterFailure,
+    ClosedMmap,
     FailedFuture,
     Library,
     Process,
@@ -104,6 +105,7 @@ class Node:
     older_threads: tuple[int, ...] = ()
     stopped: Signal | None = None
     agent_port: int | None = None
+    closed_mmap: ClosedMmap | None = None
     inherited: list[OpenFile] = field(default_factory=list)
     shared_files: tuple[str, ...] = ()
     writing: tuple[str, ...] = ()
@@ -189,6 +191,7 @@ class Node:
             older_threads=self.older_threads if self.threads and self.forked else (),
             stopped=self.stopped if self.threads else None,
             agent_port=self.agent_port,
+            closed_mmap=self.closed_mmap,
             shared_files=self.shared_files,
             writing=self.writing,
             libraries=self.libraries if self.threads else (),

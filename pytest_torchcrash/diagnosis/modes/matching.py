@@ -93,7 +93,7 @@ def _match(mode: Mode, rule: Rule, case: Case, name: str) -> Candidate | None:
     told = tuple(dict.fromkeys(each.text for _, each in found))
     debug.log.debug("%s matches (%s): %s", name, rule.confidence, "; ".join(told))
     details = dict.fromkeys(each.text for fact, each in found if not fact.in_headline)
-    if rule.confidence == "certain" and case.chain.trail.basis == "possible":
+    if rule.confidence == "certain" and case.chain.basis == "possible":
         rule = rule._replace(confidence="likely")  # the job may not have ended by this failure
     return Candidate(mode, rule, told, tuple(details), _advice(rule, [each for _, each in found]))
 

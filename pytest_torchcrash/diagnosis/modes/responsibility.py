@@ -21,7 +21,7 @@ class Responsibility(NamedTuple):
 
 def of(chain: Chain | None, candidates: Sequence[Candidate], record: Record) -> Responsibility:
     found = _by_the_failure(chain, candidates, record)
-    if chain and chain.trail.basis == "possible" and found.fault == "code":
+    if chain and chain.basis == "possible" and found.fault == "code":
         return Responsibility()
     return found
 

@@ -7,20 +7,19 @@ log has no clock. So the kind of each failure decides, and time only where it ca
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from pytest_torchcrash import debug
 from pytest_torchcrash.diagnosis.ranks import departures, divergence, laggards
 from pytest_torchcrash.diagnosis.ranks.divergence import Branch, Divergence
 from pytest_torchcrash.diagnosis.ranks.laggards import Laggard
 from pytest_torchcrash.diagnosis.ranks.standings import ECHOES, WAITING, Standing, State, Weight
+from pytest_torchcrash.graph.edges import Basis
 from pytest_torchcrash.record.collectives import Collectives
 from pytest_torchcrash.record.model import FAULTS
 
 SKEW_SECONDS = 10.0  # by which two hosts' clocks may differ
 FEW_COLLECTIVES = 2  # ranks that time out this early are waiting for one that is late
-
-Basis = Literal["observed", "possible"]
 
 
 class Blame(NamedTuple):
@@ -216,7 +215,7 @@ def _by_waits(standings: Sequence[Standing], is_log: bool) -> Blame | None:
         if found.laggards and not parted:
             parted = divergence.first(histories, True)
         is_observed = bool(found.laggards or parted) or len(standings) == 1
-        found = found._replace(basis=_basis(is_observed and not found.is_tied))
+        found = found._replace(basis=_basis(is_observed))
     return found._replace(divergence=parted)
 
 

@@ -11,8 +11,6 @@ from pytest_torchcrash.knowledge import waits
 from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.record.model import Process, Record, Thread
 
-_SAVING_SECONDS = 5.0  # from a crash until its record is on disk
-
 
 class Member(NamedTuple):
     """One of those among which the cause is sought. It has a trail of each kind, or only one."""
@@ -103,15 +101,15 @@ def _job_end(events: Events) -> Failure | None:
         failure = events.failure(process)
         if failure and failure.kind != "error" and not is_rank(process):
             is_late = process.faulted and end_time(process) > end_time(root)
-            if is_late or (record.unfinished and root.left_running and _is_last(process, record)):
+            if is_late or (record.unfinished and root.left_running and _is_last(failure, events)):
                 return failure
     return hanging(root) if record.stop else None
 
 
-def _is_last(process: Process, record: Record) -> bool:
+def _is_last(failure: Failure, events: Events) -> bool:
     """Whether an unfinished record has no sign that the job got over this process's death."""
-    is_recent = (record.duration or 0) - end_time(process) < _SAVING_SECONDS
-    return process.role == "worker" or (process.faulted and is_recent)
+    process = failure.process
+    return process.role == "worker" or (process.faulted and not events.went_on(failure))
 
 
 def cause_of(found: Member) -> Trail | None:

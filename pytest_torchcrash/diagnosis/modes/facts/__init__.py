@@ -4,7 +4,15 @@ Each is one decorated function in these files. Its name is its key in mode.toml,
 is its row in docs/conditions.md. What is not known is None or empty, and satisfies no condition.
 """
 
-from pytest_torchcrash.diagnosis.modes.facts import machine, process, ranks, stacks, text, waits
+from pytest_torchcrash.diagnosis.modes.facts import (
+    holders,
+    machine,
+    process,
+    ranks,
+    stacks,
+    text,
+    waits,
+)
 from pytest_torchcrash.diagnosis.modes.facts.kinds import DECLARED, Case, Fact, Reason
 
 __all__ = [
@@ -12,6 +20,7 @@ __all__ = [
     "Case",
     "Fact",
     "Reason",
+    "holders",
     "machine",
     "process",
     "ranks",

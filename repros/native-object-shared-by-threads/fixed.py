@@ -1,0 +1,27 @@
+# /// script
+# dependencies = ["torch"]
+# [tool.torchcrash]
+# ///
+"""A lock keeps the two threads apart."""
+
+import threading
+
+import torch
+
+SIZE = 10_000_000  # so large that freeing it unmaps it
+frame = torch.zeros(SIZE)
+done, lock = threading.Event(), threading.Lock()
+
+
+def refill():
+    while not done.is_set():
+        with lock:
+            frame.set_(torch.empty(SIZE))
+
+
+torch.set_num_threads(1)
+threading.Thread(target=refill).start()
+for _ in range(50):
+    with lock:
+        frame.sum()
+done.set()

@@ -34,7 +34,11 @@ LOOKALIKES = {
             pass
     """,
     "a pipe is read that is not its input": "import os\nos.read(os.pipe()[0], 1)",
-    "one loop's task waits for its lock": """
+    "a child that nobody joins is stuck by itself": """
+        import multiprocessing, time
+        multiprocessing.get_context("fork").Process(target=time.sleep, args=[99]).start()
+    """,
+    "one loop's task waits for an event": """
         import asyncio
         async def main():
             await asyncio.Event().wait()

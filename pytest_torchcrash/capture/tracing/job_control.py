@@ -6,7 +6,7 @@ from pytest_torchcrash.capture.exit_status import signal_name
 from pytest_torchcrash.capture.linux import procfs, ptrace, signals
 from pytest_torchcrash.record.model import Signal
 
-_TERMINAL = re.compile(r"/dev/(tty|pts/)")
+_TERMINAL = re.compile(r"/dev/(tty\d*|pts/\d+)$")
 
 
 def stopping_signal(tids: list[int]) -> Signal | None:

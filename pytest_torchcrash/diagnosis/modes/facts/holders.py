@@ -1,10 +1,10 @@
 """Who held or shared what the failure needed: the GIL, a lock, an object, a terminal, a port."""
 
+import itertools
 import re
 from collections.abc import Iterable
 
 from pytest_torchcrash.diagnosis.modes.facts.kinds import Case, Described, Flag, Searched, Word
-from pytest_torchcrash.graph.failure import main_thread
 from pytest_torchcrash.graph.family import Family
 from pytest_torchcrash.knowledge import frames
 from pytest_torchcrash.knowledge.frames import NativeKind, PythonKind
@@ -100,11 +100,15 @@ def reads_input(case: Case) -> list[str]:
     return list(call.files) if call and is_reading else []
 
 
-@Searched("its parent, or the process itself, is at {}")
-def at_exit(case: Case) -> list[str]:
-    """The Python frames of each main thread on the chain of waits."""
-    threads = (main_thread(each.process) for each in case.chain.trail.steps if each.waiting)
-    return [frames.python_text(frame) for each in threads if each for frame in each.python.frames]
+@Flag("a process waits at its exit for a child", "no process waits at its exit for a child")
+def joins_at_exit(case: Case) -> bool:
+    """A process on the chain of waits has left its script, and `multiprocessing` joins a child."""
+    stacks = (each.waiting.python.frames for each in case.chain.trail.steps if each.waiting)
+    return any(
+        (inner.function, outer.function) == ("join", "_exit_function")
+        for stack in stacks
+        for inner, outer in itertools.pairwise(stack)
+    )
 
 
 @Flag("the fork left the thread of an event loop behind", "the fork left no event loop behind")

@@ -3,13 +3,11 @@
 import time
 from typing import TYPE_CHECKING
 
-from pytest_torchcrash import debug
 from pytest_torchcrash.capture.follower import Follower
 from pytest_torchcrash.capture.job import Limits
 from pytest_torchcrash.capture.linux import procfs
 from pytest_torchcrash.capture.linux.procfs import Usage
 from pytest_torchcrash.capture.output.shared import RelayState
-from pytest_torchcrash.capture.stacks import live, processors
 from pytest_torchcrash.capture.tracing.tree import Tree
 from pytest_torchcrash.record.model import StopReason
 
@@ -109,8 +107,10 @@ class HangDetector:
 
     def _is_only_asleep(self) -> bool:
         """Whether a thread is in one long sleep that will end while there is still time."""
+        from pytest_torchcrash.capture.tracing import system_calls  # most runs need none of it
+
         left = (self._limits.timeout or float("inf")) - self._charged
-        return any(0 < _sleep_left(tid) < left for tid in self._undisturbed)
+        return any(0 < system_calls.sleep_left(tid) < left for tid in self._undisturbed)
 
 
 def _stall(
@@ -126,20 +126,13 @@ def _stall(
     if limits.progress:
         return Silence(tree, output, lambda: _is_stopped(tree, follower))
 
-    def survey() -> Survey:
-        return Survey(tree, follower.parents(), follower.look_at, output.written)
+    seconds = min(filter(None, [limits.stall, limits.stall_warning, limits.idle]))
 
-    return Stall(min(filter(None, [limits.stall, limits.stall_warning, limits.idle])), tree, survey)
+    def survey() -> Survey:
+        return Survey(tree, follower.parents(), follower.look_at, output.written, seconds)
+
+    return Stall(seconds, tree, survey)
 
 
 def _is_stopped(tree: Tree, follower: Follower) -> bool:
     return procfs.state(tree.root.pid) in ("T", "t") and follower.root_is_stopped()
-
-
-def _sleep_left(tid: int) -> float:
-    """At most how long a thread will go on sleeping. 0 if it is doing something else."""
-    if processors.CURRENT and (sleep := processors.CURRENT.sleep(procfs.system_call(tid))):
-        with debug.ignoring(OSError), live.memory(tid) as memory:
-            now = 0.0 if sleep.clock is None else time.clock_gettime(sleep.clock)
-            return memory.word(sleep.time_address) + 1 - now
-    return 0.0

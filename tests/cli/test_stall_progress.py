@@ -75,6 +75,7 @@ HEALTHY = {
         "threading.Thread(target=fetch, args=(done.set,), daemon=True).start()\n"
         "done.wait()",
     ),
+    "one sleep that is about to end": ("$JOB", f"time.sleep({LONGER})"),
     "a counter and no output": ("$JOB", "for step in range(25):\n    time.sleep(0.2)"),
     "a list of files and no output": ("$JOB", "for name in 'abcde' * 5:\n    time.sleep(0.2)"),
     "a flag that a thread sets": (

@@ -29,7 +29,7 @@ class Watcher:
         """Nothing is stopped for it."""
         tree = self.found.tree
         parents = {node.pid: node.parent.pid for node in tree.live if node.parent}
-        survey = Survey(tree, parents, self._look, written=0)
+        survey = Survey(tree, parents, self._look, written=0, seconds=self._seconds)
         for _ in survey.steps():
             pass
         for key, sign in survey.signs.items() if self.samples else ():

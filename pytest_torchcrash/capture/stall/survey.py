@@ -25,18 +25,25 @@ from pytest_torchcrash.record.model import FORMAT_VERSION, Process, Record, Thre
 _AT_WORK, _HARD_AT_WORK = 0.02, 0.25  # shares of a core
 _BULK = 4096  # bytes a second, as of a download or a checkpoint
 _OUR_DUMPS = 1 << 18  # without ptrace, each look makes a process write its stacks
+_SLEEP_WORTH_WAITING = 3  # times the seconds that make a stall
 _STOPPED = ("T", "t")
 
 
 class Survey:
-    """`parents` has each live process. `written` counts the job's output.
+    """`parents` has each live process. `written` counts the job's output. `seconds` make a stall.
 
     A key of `signs` or `doubts` is a word, a pid, and perhaps more.
     """
 
     def __init__(
-        self, tree: Tree, parents: Mapping[int, int], look: Callable[[Node], Look], written: int
+        self,
+        tree: Tree,
+        parents: Mapping[int, int],
+        look: Callable[[Node], Look],
+        written: int,
+        seconds: float,
     ) -> None:
+        self._seconds = seconds
         self._tree, self._parents, self._look, self._written = tree, parents, look, written
         self._looks: dict[int, Look] = {}
         self._leading: list[int] = []
@@ -135,6 +142,9 @@ class Survey:
         polls = waiting.polls(hang)
         if polls and (tid := thread.tid or thread.loop):
             self.doubts["polls", process.pid, tid] = _waking(tid)
+        left = system_calls.sleep_left(thread.tid) if thread.tid else 0
+        if 0 < left <= _SLEEP_WORTH_WAITING * self._seconds:
+            self.doubts["sleep", process.pid, thread.tid] = Reading(left)
         if hang.wait not in waits.ON_OBJECTS:
             self.doubts["output", process.pid] = Reading(self._written)
         # What a poll waits for is most likely the work of a process that it has started.

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from pytest_torchcrash import debug
 from pytest_torchcrash.capture.linux import procfs, ptrace
 from pytest_torchcrash.capture.linux.ptrace import Event
-from pytest_torchcrash.capture.tracing import system_calls
 from pytest_torchcrash.capture.tracing.budget import Budget
 from pytest_torchcrash.capture.tracing.stops import PtraceStop
 from pytest_torchcrash.capture.tracing.tree import Node, Tree
@@ -129,6 +128,8 @@ class Parents:
             _change(child, is_whole=False)
 
     def _on_call(self, watch: _Watch, tid: int) -> bool:
+        from pytest_torchcrash.capture.tracing import system_calls  # a healthy job needs none
+
         call = ptrace.call_being_entered(tid)
         if call is None:
             return False

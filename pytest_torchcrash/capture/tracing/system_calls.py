@@ -3,6 +3,7 @@
 import ctypes
 import re
 import struct
+import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -61,6 +62,15 @@ def futexes(threads: Sequence[Thread], memory: Memory) -> dict[int, int | None]:
         elif arguments or procfs.state(tid) != "S":
             found[tid] = None
     return found
+
+
+def sleep_left(tid: int) -> float:
+    """At most how long a thread will go on sleeping. 0 if it is doing something else."""
+    if processors.CURRENT and (sleep := processors.CURRENT.sleep(procfs.system_call(tid))):
+        with debug.ignoring(OSError), live.memory(tid) as memory:
+            now = 0.0 if sleep.clock is None else time.clock_gettime(sleep.clock)
+            return memory.word(sleep.time_address) + 1 - now
+    return 0.0
 
 
 def is_untimed_lock(tid: int) -> bool:

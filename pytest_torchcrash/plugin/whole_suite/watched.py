@@ -49,7 +49,8 @@ class WatchedPytest:
                 return None
             from pytest_torchcrash.capture.job import Limits
 
-            limits = Limits(idle=seconds) if settings.idle else Limits(stall=seconds)
+            # Unasked, we end only a test that is idle and has stalled: never one long call.
+            limits = Limits(idle=seconds, stall_warning=None if settings.idle else seconds)
             self._watch = job.hang_detector(node, limits, self.output)
         if self._output_size != progress.output_size:
             self._output_size = progress.output_size

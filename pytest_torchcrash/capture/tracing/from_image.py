@@ -86,7 +86,8 @@ def add_python_stacks(node: Node, image: ProcessImage) -> None:
     if node.death and node.faulted:
         node.threads = misuse.with_shared_objects(python, node.threads)
     if node.death and node.death.address:
-        node.closed_mmap = misuse.closed_mmap(python, node.death.tid or 0, node.death.address)
+        with debug.ignoring(OSError, ValueError):  # the crash may have damaged what it follows
+            node.closed_mmap = misuse.closed_mmap(python, node.death.tid or 0, node.death.address)
     for doubt in python.doubts() if found and not node.is_exiting else ():
         node.note(doubt)
     roles.from_own_stack(node, python)

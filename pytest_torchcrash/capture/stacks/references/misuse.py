@@ -1,5 +1,6 @@
 """Objects that were used in a way which their library does not allow."""
 
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from pytest_torchcrash.capture.stacks.references.reach import Reach
 from pytest_torchcrash.record.model import ClosedMmap, Thread
 
 _MAX_FRAMES, _MAX_OBJECTS, _MAX_VIEWS = 16, 500, 8
+_MAX_EXAMINED = 20_000
 _BOUND = ("builtin_function_or_method", "builtin_method", "method")
 _UNBOUND = ("method_descriptor", "wrapper_descriptor", "cython_function_or_method", *_BOUND)
 # After the header, in a NumPy array and in an mmap. Each begins with the address of its data.
@@ -61,7 +63,7 @@ def closed_mmap(python: PythonProcess, tid: int, address: int) -> ClosedMmap | N
     heap = Heap(python)
     word, header = heap.memory.word, heap.layout.object_size
     found: ClosedMmap | None = None
-    for each in _nearby(heap, tid):
+    for each in itertools.islice(_nearby(heap, tid), _MAX_EXAMINED):
         with debug.ignoring(OSError):
             owner = _owner(heap, each)
             if _builtin(heap, owner) == "mmap.mmap" and not word(owner + header):

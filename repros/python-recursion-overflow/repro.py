@@ -2,7 +2,7 @@
 # dependencies = ["torch"]
 # [tool.torchcrash]
 # expect = [
-#   { when = { python = "<3.12" }, outcome = "crash", signal = "SIGSEGV", frame = "pickle" },
+#   { when = { python = "<3.12" }, outcome = "crash", signal = "SIGSEGV", frame = "_save" },
 #   { outcome = ["crash", "error"] },
 # ]
 # ///

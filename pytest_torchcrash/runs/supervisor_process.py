@@ -9,13 +9,13 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.capture.job import Job, Limits, require_posix
+from pytest_torchcrash.capture.job import Job, require_posix
 from pytest_torchcrash.errors import Cancelled, TorchcrashError
 from pytest_torchcrash.record import store
 from pytest_torchcrash.record.model import Record
@@ -25,27 +25,13 @@ _CANCEL_SECONDS = 10
 
 
 class SupervisorProcess:
-    """A job that has been started. It inherits `descriptors`, and `environment` or else ours."""
+    """A job that has been started. It inherits `environment`, or else ours."""
 
-    def __init__(
-        self,
-        job: Job,
-        environment: Mapping[str, str] | None = None,
-        descriptors: Sequence[int] = (),
-    ) -> None:
+    def __init__(self, job: Job, environment: Mapping[str, str] | None = None) -> None:
         require_posix()
         self._folder = Path(job.folder)
-        self._process = _start(job.folder, environment, descriptors)
+        self._process = _start(job.folder, environment)
         self._send(job)
-
-    def fileno(self) -> int:
-        """For `select`: it becomes readable when the job is over."""
-        assert self._process.stderr
-        return self._process.stderr.fileno()
-
-    def limit(self, limits: Limits) -> None:
-        """Replace the job's limits."""
-        self._send(limits)
 
     def wait(self, cancel: threading.Event | None = None) -> Record:
         """The record that was saved in the job's folder."""
@@ -68,11 +54,11 @@ class SupervisorProcess:
             finally:
                 supervisor.kill()
 
-    def _send(self, message: Job | Limits) -> None:
+    def _send(self, job: Job) -> None:
         assert self._process.stdin
         with debug.ignoring(BrokenPipeError):  # it has died, and its status will say so
             # The standard encoder, because arguments need not be UTF-8.
-            self._process.stdin.write(json.dumps(msgspec.to_builtins(message)).encode() + b"\n")
+            self._process.stdin.write(json.dumps(msgspec.to_builtins(job)).encode() + b"\n")
             self._process.stdin.flush()
 
     def _errors(self, cancel: threading.Event | None) -> bytes:
@@ -84,9 +70,7 @@ class SupervisorProcess:
         raise Cancelled
 
 
-def _start(
-    folder: str, environment: Mapping[str, str] | None, descriptors: Sequence[int]
-) -> "subprocess.Popen[bytes]":
+def _start(folder: str, environment: Mapping[str, str] | None) -> "subprocess.Popen[bytes]":
     log = [os.dup(2)] if debug.is_shown() else []
     try:
         return subprocess.Popen(
@@ -94,7 +78,7 @@ def _start(
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
-            pass_fds=[*log, *descriptors],
+            pass_fds=log,
             env=environment,
             cwd=folder,  # so that -m finds none of the project's modules
             start_new_session=True,
@@ -104,13 +88,6 @@ def _start(
             os.close(descriptor)
 
 
-def _follow_limits(orders: Iterable[bytes], limits: Limits) -> None:
-    """Change the limits in place. The supervisor reads them anew at each look at its clocks."""
-    for line in orders:
-        for name, value in msgspec.structs.asdict(msgspec.json.decode(line, type=Limits)).items():
-            msgspec.structs.force_setattr(limits, name, value)
-
-
 def _serve(parent: int, log: int | None = None) -> None:
     from pytest_torchcrash.capture import late_signals, native_lines, supervisor
     from pytest_torchcrash.capture.linux import ptrace
@@ -118,8 +95,7 @@ def _serve(parent: int, log: int | None = None) -> None:
     from pytest_torchcrash.runs import start
 
     ptrace.signal_when_parent_dies(signal.SIGTERM)
-    orders = open(os.dup(0), "rb")  # noqa: SIM115
-    if os.getppid() != parent or not (line := orders.readline()):
+    if os.getppid() != parent or not (line := sys.stdin.buffer.readline()):
         return
     if log is not None:
         from pytest_torchcrash import redaction  # slow to import
@@ -128,10 +104,8 @@ def _serve(parent: int, log: int | None = None) -> None:
         redaction.show_debug_log(open(log, "w", encoding="ascii"))  # noqa: SIM115
     job = msgspec.convert(json.loads(line), Job)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    # It starts as the warm-up does: after the supervisor has forked, and has blocked its signals.
-    listener = threading.Thread(target=_follow_limits, args=(orders, job.limits), daemon=True)
     try:
-        background = Background(start.ask_versions, start.output_patterns, listener.start)
+        background = Background(start.ask_versions, start.output_patterns)
         finished = supervisor.supervise(job, background, start.guard_for(job))
         store.save(finished.record, Path(job.folder))
         record = finished.record

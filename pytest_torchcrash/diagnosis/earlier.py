@@ -12,6 +12,7 @@ from pytest_torchcrash.graph.events import Events
 from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.graph.family import is_python
 from pytest_torchcrash.knowledge import lost_peers
+from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.record.exceptions import Traceback
 from pytest_torchcrash.record.model import Process, Record
 
@@ -102,7 +103,10 @@ def _of_processes(events: Events, told: set[int]) -> Iterator[Failure]:
 def _is_notable(failure: Failure) -> bool:
     """Tools exit with all kinds of statuses, and are ended all the time."""
     if failure.kind == "error":
-        return failure.error is not None or failures.called_exit(failure.process) is not None
+        thread = failures.called_exit(failure.process)
+        if thread and PythonKind.STARTS_PROGRAM.is_in(thread.python.frames[:1]):
+            return False  # there was no such program, and its parent got an exception
+        return failure.error is not None or thread is not None
     return failure.kind == "fault" or failure.signal == "SIGKILL" or is_python(failure.process)
 
 
@@ -122,11 +126,19 @@ def _of_exceptions(events: Events, chain: Chain | None) -> Iterator[Failure]:
         failure = _caught(error, events)
         if error.stack in on_chain or (failure.process.outlived and error.fatal):
             continue
+        if chain and _was_passed_on(error, chain):
+            continue
         if chain and error.time and error.time >= chain.failure.time:
             is_of_the_dead = failure.process is chain.failure.process and not chain.failure.error
             if not (is_of_the_dead or id(error) in above):
                 continue
         yield failure
+
+
+def _was_passed_on(error: Traceback, chain: Chain) -> bool:
+    """A framework may log an exception in each process through which it passes it on."""
+    passed_on = [each.error for each in chain.steps if each.error and each.error.origin == "pool"]
+    return any(error.stack.frames[:1] == each.stack.frames[:1] for each in passed_on)
 
 
 def _printed_before(first: Failure, record: Record) -> set[int]:

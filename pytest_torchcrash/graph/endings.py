@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Sequence
 
+from pytest_torchcrash.graph import remote_calls
 from pytest_torchcrash.graph.edges import Edge, Ground, to_each
 from pytest_torchcrash.graph.events import Events
 from pytest_torchcrash.graph.failure import Failure, called_exit, end_time
@@ -32,7 +33,8 @@ def edges(failure: Failure, events: Events) -> list[Edge]:
     # A tool's exit status is an answer, and its parent's exception says more about it.
     failed = [each for each in failed if each.kind != "error" or _is_a_program(each, events)]
     if failure.error:
-        return _of_an_exception(failure, failure.error, failed, events)
+        reported = remote_calls.of_an_exception(failure, failure.error, events)
+        return reported or _of_an_exception(failure, failure.error, failed, events)
     return _of_an_exit(failure, failed, events)
 
 

@@ -115,6 +115,8 @@ class Events:
             return Failure("fault", process)
         if not (death or process.exit_code):
             return None
+        if not is_root and failures.was_dismissed_by_framework(process, self.record):
+            return None
         if not is_root and self.family.ended_by(process):
             # It may have been on its way out, after an exception of its own.
             is_own = error is not None and lost_peers.is_own_failure(error)

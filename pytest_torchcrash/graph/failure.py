@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_torchcrash.knowledge import frames, waits
+from pytest_torchcrash.knowledge import frames, launchers, waits
 from pytest_torchcrash.knowledge.frames import NativeKind, PythonKind
 from pytest_torchcrash.knowledge.waits import Wait
 from pytest_torchcrash.record.exceptions import Traceback
@@ -50,6 +50,8 @@ class Failure:
 
     @property
     def rank(self) -> int | None:
+        if self.error and self.raised_in == "rank":
+            return self.error.rank
         return None if self.is_tied else self.process.rank
 
     @property
@@ -118,16 +120,39 @@ def raised(process: Process, error: Traceback | None) -> Failure:
     """The failure of a process that ended with this exception, or with none."""
     if error and error.worker is not None:
         return Failure("error", process, error, raised_in="worker")
-    return Failure("error", process, error, "child" if error and error.origin == "pool" else None)
+    if error is None or error.origin != "pool":
+        return Failure("error", process, error)
+    is_a_ranks = error.rank is not None and process.rank is None  # as Ray Train passes it on
+    return Failure("error", process, error, raised_in="rank" if is_a_ranks else "child")
 
 
 def hanging(process: Process, thread: Thread | None = None) -> Failure:
-    thread = thread or main_thread(process)
+    thread = thread or _leading_thread(process)
     wait = waits.of(thread or Thread())
     is_on_future = thread is not None and NativeKind.AWAITS_FUTURE.is_in(thread.native.frames[:8])
     if wait is Wait.NOTHING and is_on_future and process.rank is not None:
         wait = Wait.PEERS  # that of a collective or of a remote call
     return Failure("hang", process, waiting=thread, wait=wait)
+
+
+def _leading_thread(process: Process) -> Thread | None:
+    """The main one, unless that only serves a framework while another runs the user's code."""
+    main = main_thread(process)
+    if main and PythonKind.RUNS_CALL.is_in(main.python.frames[:1]):
+        for thread in process.threads:
+            if not all(map(PythonKind.LIBRARY.matches, thread.python.frames)):
+                return thread
+    return main
+
+
+def was_dismissed_by_framework(process: Process, record: Record) -> bool:
+    """Whether it is a daemon that ended as they do whenever they are no longer needed."""
+    if not launchers.is_daemon(process.command) or process.faulted:
+        return False
+    if process.death is None:
+        return not waits.users_frames(called_exit(process), record)
+    is_at_work = any(waits.users_frames(each, record) for each in process.threads)
+    return not (is_at_work or process.death.oom_kill)
 
 
 def is_there(process: Process) -> bool:

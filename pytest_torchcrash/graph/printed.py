@@ -41,7 +41,8 @@ def by_process(record: Record, family: Family) -> dict[int, Traceback]:
             printed = [each for each in left if _is_same(each, error)]
             found[id(process)] = printed[-1] if printed else error
             left = [each for each in left if each is not found[id(process)]]
-    latest_first = sorted(record.processes, key=end_time, reverse=True)
+    printing = (each for each in record.processes if not launchers.is_daemon(each.command))
+    latest_first = sorted(printing, key=end_time, reverse=True)
     tests = _names_its_rank, _was_in_flight, _was_uncaught, _stopped_the_ranks, _was_its_last_word
     for is_own in tests:
         for process in latest_first if left else ():
@@ -80,8 +81,8 @@ def _is_same(printed: Traceback, read: Traceback) -> bool:
     """A traceback that was passed on begins where it was first raised."""
     stacks = (printed.relayed_at or printed.stack, read.relayed_at or read.stack)
     one, other = ([(each.file, each.line) for each in stack.frames[-3:]] for stack in stacks)
-    is_group = read.type.endswith("ExceptionGroup")
-    return one == other and (is_group or printed.type.endswith(read.type))
+    is_wrapped = read.type.endswith("ExceptionGroup") or printed.origin == "pool"
+    return one == other and (is_wrapped or printed.type.endswith(read.type))
 
 
 def _names_its_rank(error: Traceback, process: Process, record: Record, family: Family) -> bool:

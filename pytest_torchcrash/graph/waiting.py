@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from pytest_torchcrash.graph import connections, sharers
+from pytest_torchcrash.graph import connections, remote_calls, sharers
 from pytest_torchcrash.graph import failure as failures
 from pytest_torchcrash.graph.edges import Edge, Ground, to_each
 from pytest_torchcrash.graph.events import Events
@@ -48,7 +48,7 @@ def edges(hang: Failure, events: Events) -> list[Edge]:
         case Wait.MESSAGE | Wait.RESULT | Wait.QUEUE | Wait.EVENT | Wait.LOCK:
             return _of_an_object(hang, events)
         case Wait.REMOTE:
-            return _of_a_remote_call(hang, events)
+            return remote_calls.of_a_wait(hang, events)
         case Wait.PEERS | Wait.RENDEZVOUS if not is_rank(process):  # nothing has numbered them
             return to_each(events.states(_siblings(process, events)), Ground.LIKELY)
         case Wait.TIME if thread.awaits or thread.polls:
@@ -73,7 +73,7 @@ def is_open(hang: Failure, events: Events) -> bool:
         return False
     if hang.wait in (*waits.FOR_RANKS, Wait.WORK):
         return False
-    if polls(hang):
+    if polls(hang) or hang.wait is Wait.REMOTE:
         return True
     is_main = hang.waiting is main_thread(hang.process)
     is_the_programs = is_main or bool(waits.users_frames(hang.waiting, events.record))
@@ -222,17 +222,6 @@ def _of_sentinels(hang: Failure, events: Events) -> list[Edge]:
     own = {f"pipe:[{inode}]" for inode in hang.process.writes}
     files = tuple(name for name in call.files if name not in own)
     return connections.of_pipes(hang, replace(call, files=files), events)
-
-
-def _of_a_remote_call(hang: Failure, events: Events) -> list[Edge]:
-    """Any thread below it that runs the user's code may have the call."""
-    found = [
-        hanging(process, thread)
-        for process in filter(is_there, events.family.below(hang.process))
-        for thread in process.threads
-        if waits.users_frames(thread, events.record)
-    ]
-    return to_each(found, Ground.LIKELY)
 
 
 def _of_a_poll(hang: Failure, events: Events) -> list[Edge]:

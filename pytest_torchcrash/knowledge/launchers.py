@@ -40,7 +40,8 @@ class Launcher(knowledge.Entry, frozen=True):
     notices: tuple[str, ...] = ()
     frames: tuple[str, ...] = ()
     scheduler: tuple[str, ...] = ()
-    task: str | None = None
+    runner: tuple[str, ...] = ()
+    daemons: tuple[str, ...] = ()
     job_id: tuple[str, ...] = ()
     named_in: dict[str, str] = msgspec.field(default_factory=dict)
     default_name: str | None = None
@@ -137,15 +138,34 @@ def is_launchers(frame: PythonFrame) -> bool:
 def job_name(command: Sequence[str], variables: Mapping[str, str]) -> str | None:
     """As in "submitit job 7", for a process that runs one of a framework's jobs."""
     for launcher in ALL:
-        if runs_tasks_of(launcher, command):
+        if _is_runner_of(launcher, command):
             for name in launcher.job_id:
                 if name in variables:
                     return f"{launcher.name} job {variables[name]}"
     return None
 
 
-def runs_tasks_of(launcher: Launcher, command: Sequence[str]) -> bool:
-    return launcher.task is not None and any(word.endswith(launcher.task) for word in command)
+def runs_calls(command: Sequence[str]) -> bool:
+    """Whether it is a process in which a framework runs the user's functions."""
+    return _runs_one_of(command, _gathered("runner"))
+
+
+def reports_on(error: Traceback, command: Sequence[str]) -> bool:
+    """Whether the framework of this process raises it to say that such a process failed."""
+    own = (each for each in ALL if _is_runner_of(each, command))
+    return any(error.type.endswith(launcher.reports) for launcher in own)
+
+
+def is_daemon(command: Sequence[str]) -> bool:
+    return _runs_one_of(command, _gathered("daemons"))
+
+
+def _is_runner_of(launcher: Launcher, command: Sequence[str]) -> bool:
+    return _runs_one_of(command, launcher.runner)
+
+
+def _runs_one_of(command: Sequence[str], programs: tuple[str, ...]) -> bool:
+    return any(program in word for word in command[:4] for program in programs)
 
 
 def variable_with_name(frame: PythonFrame) -> str | None:

@@ -203,6 +203,8 @@ def _relative(step: Failure, other: Failure) -> str:
         return "its parent" if step.process.parent == process.pid else describe.subject(other)
     if process.role == "worker":
         return "its worker" + ("" if process.worker is None else f" {process.worker}")
+    if process.name:
+        return describe.subject(other)
     program = [] if process.forked else [each.rpartition("/")[2] for each in process.command[:1]]
     return f"its child ({', '.join([*program, f'pid {process.pid}'])})"
 

@@ -1,5 +1,7 @@
 """A process's sockets, by inode, and those at their other ends on this machine."""
 
+import os
+import re
 import socket
 import struct
 from collections.abc import Collection, Iterable, Iterator
@@ -8,6 +10,7 @@ from typing import NamedTuple
 from pytest_torchcrash import debug
 from pytest_torchcrash.capture.linux import procfs
 
+_FLAGS = re.compile(r"flags:\s+([0-7]+)")
 _TCP_LISTEN = "0A"
 _UNIX_ACCEPTS = "00010000"  # __SO_ACCEPTCON
 _MAPPED_IPV4 = "0000000000000000FFFF0000"
@@ -40,6 +43,17 @@ def inodes(names: Iterable[str]) -> list[int]:
 
 def held(tid: int) -> list[int]:
     return sorted(set(inodes(procfs.descriptors(tid).values())))
+
+
+def non_blocking(tid: int, among: Collection[int]) -> set[int]:
+    found = set()
+    descriptors = procfs.descriptors(tid) if among else {}
+    for number, name in descriptors.items():
+        for inode in set(inodes([name])).intersection(among):
+            flags = _FLAGS.search(procfs.descriptor_state(tid, number))
+            if flags is None or int(flags[1], 8) & os.O_NONBLOCK:
+                found.add(inode)
+    return found
 
 
 def peers(tid: int, own: Collection[int]) -> list[int]:

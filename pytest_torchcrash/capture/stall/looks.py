@@ -20,18 +20,23 @@ class Look(NamedTuple):
     failed_futures: tuple[FailedFuture, ...] = ()
     counters: Mapping[int, Hashable] = {}
     collectives: int | None = None
+    has_shut_down: bool = False
 
 
 def from_memory(node: Node) -> Look:
     """Empty if it runs no Python, or is gone or unreadable."""
     # Imported here, since a run without --stall needs none of it.
     from pytest_torchcrash.capture.stacks import flight_recorder, live
-    from pytest_torchcrash.capture.stacks.python import PythonProcess, Unreadable
+    from pytest_torchcrash.capture.stacks.python import NotRunning, PythonProcess, Unreadable
     from pytest_torchcrash.capture.stacks.references import waits
     from pytest_torchcrash.capture.tracing import snapshot, system_calls
 
     with debug.ignoring(OSError, ValueError, Unreadable), live.image(node.pid) as image:
-        if not (python := PythonProcess.find(image)):
+        try:
+            python = PythonProcess.find(image)
+        except NotRunning:  # its start takes no time
+            return Look(has_shut_down=True)
+        if python is None:
             return Look()
         threads = [
             system_calls.with_call(

@@ -72,6 +72,8 @@ class Survey:
         open_ended = [each for each in on_graph if waiting.is_open(each, events)]
         for hang in open_ended:
             self._note_doubts(hang, events)
+        if any(each.wait is Wait.REMOTE for each in on_graph):
+            self._note_runners(processes, on_graph)
 
     def _read(self, pid: int) -> Process:
         node, parent = self._tree.owners.get(pid), self._parents.get(pid)
@@ -101,7 +103,9 @@ class Survey:
             self._note_python(hang, pid)
         elif not events.family.runs_python(process) or launchers.is_python(process.command):
             self.signs["transfers", pid] = Reading(procfs.transfers(pid) or self._written)
-            self.signs["cpu", pid] = _work(pid, _AT_WORK)
+            # After Python has ended, a rank may spin until the others end too, as in MPI_Finalize.
+            if not (is_rank(process) and self._looks[pid].has_shut_down):
+                self.signs["cpu", pid] = _work(pid, _AT_WORK)
 
     def _leads(self, process: Process, events: Events) -> bool:
         """Whether it is a rank, or a program with only shells above it."""
@@ -136,11 +140,23 @@ class Survey:
             if _is_served_when_it_wakes(loop, task.loop, Wait.EVENT_LOOP):
                 self.signs["woke", pid, task.loop] = _waking(task.loop)
 
+    def _note_runners(self, processes: list[Process], on_graph: list[Failure]) -> None:
+        """A framework's process may work on a call in a thread whose stack does not show that."""
+        followed = {each.pid for each in on_graph}
+        for process in processes:
+            if (
+                process.pid
+                and process.pid not in followed
+                and launchers.runs_calls(process.command)
+            ):
+                self.signs["cpu", process.pid] = _work(process.pid, _HARD_AT_WORK)
+
     def _note_doubts(self, hang: Failure, events: Events) -> None:
         process, thread = hang.process, hang.waiting or Thread()
         below = [each.pid or 0 for each in events.family.below(process) if not each.in_background]
         polls = waiting.polls(hang)
-        if polls and (tid := thread.tid or thread.loop):
+        is_elsewhere = hang.wait is Wait.REMOTE and not waiting.edges(hang, events)  # on a cluster
+        if (polls or is_elsewhere) and (tid := thread.tid or thread.loop):
             self.doubts["polls", process.pid, tid] = _waking(tid)
         left = system_calls.sleep_left(thread.tid) if thread.tid else 0
         if 0 < left <= _SLEEP_WORTH_WAITING * self._seconds:

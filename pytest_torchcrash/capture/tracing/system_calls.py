@@ -122,8 +122,10 @@ def _peers(tid: int, thread: Thread) -> tuple[int, ...]:
         return tuple(sockets.peers(tid, own))
     held = sockets.held(tid)
     found = sockets.peers(tid, own or held[-_MAX_POLLED:])  # a library's thread may have them
-    # An event loop wakes itself through a pair of sockets, which its forked children have too.
-    return tuple(each for each in found if each not in held)
+    # An event loop wakes itself through a pair of sockets, which its forked children have too. An
+    # end that blocks is not the loop's: it was made for a child or a thread, and never closed here.
+    loops_own = sockets.non_blocking(tid, set(found).intersection(held))
+    return tuple(each for each in found if each not in loops_own)
 
 
 def _polled(arguments: list[int], memory: Memory) -> list[tuple[int, int]]:

@@ -192,7 +192,7 @@ def _position(found: Member, events: Events) -> tuple[State, Place, Thread | Non
     process, record = found.process, events.record
     collectives = events.collectives(process)
     if found.waits and found.waits.failure.waiting:
-        trail, thread = found.waits, main_thread(process) or Thread()
+        trail, thread = found.waits, found.waits.steps[0].waiting or Thread()
         if trail.end is not End.PEERS:
             return State.STUCK, places.of(thread, record), thread
         thread = trail.failure.waiting or thread

@@ -26,6 +26,10 @@ class Unreadable(Exception):
     """The process runs Python, and its stacks cannot be read. The message says why."""
 
 
+class NotRunning(Unreadable):
+    """Python has shut down, or has not started."""
+
+
 class PythonThread(NamedTuple):
     """The fields mean what they do in the record's `Thread`."""
 
@@ -44,7 +48,7 @@ class PythonProcess:
         self._frames = FrameReader(self._objects, runtime.address)
         first = image.memory.word(runtime.address + runtime.layout.runtime_interpreters)
         if not first:
-            raise Unreadable("the interpreter has shut down, or has not started")
+            raise NotRunning("the interpreter has shut down, or has not started")
         self._interpreters = self._objects.follow(first, runtime.layout.interpreter_next).addresses
         self._states = self._thread_states()
         self._found = runtime

@@ -1,0 +1,155 @@
+"""Frameworks that run the user's functions in processes below a daemon of theirs.
+
+The imitation has only their file and function names. scripts/test-frameworks runs the real ones.
+"""
+
+import pytest
+
+from pytest_torchcrash.diagnosis import diagnose
+
+from support import bare_python, supervise, write
+
+WORKER = """
+    import os, runpy, signal, threading, time
+
+    class ActorDiedError(Exception):
+        pass
+
+    def get_objects(path):
+        while not os.path.exists(path):
+            time.sleep(0.05)
+
+    def main_loop(call):
+        signal.signal(signal.SIGALRM, lambda *_: os._exit(1))  # as Ray ends an idle worker
+        if call == "idle":
+            signal.alarm(1)
+        elif call.startswith("thread:"):
+            threading.Thread(target=runpy.run_path, args=[call[7:]], daemon=True).start()
+        else:
+            return runpy.run_path(call)
+        signal.pause()
+"""
+RUNNER = """
+    import sys
+    from ray._private import worker
+    worker.main_loop(sys.argv[1])
+"""
+DAEMON = """
+    import os, subprocess, sys, time
+    runner = [sys.executable, os.path.join(os.path.dirname(__file__), "workers/default_worker.py")]
+    subprocess.call([*runner, "idle"])
+    busy = subprocess.Popen([*runner, sys.argv[1]], stderr=subprocess.DEVNULL)
+    busy.wait()
+    with open("part", "w") as file:
+        file.write(str(busy.pid) if busy.returncode else "")
+    os.rename("part", "result")
+    time.sleep(1000)
+"""
+DRIVER = """
+    import subprocess, sys
+    from ray._private import worker
+    raylet = worker.__file__.replace("worker.py", "raylet.py")
+    daemon = subprocess.Popen([sys.executable, raylet, sys.argv[1]])
+    worker.get_objects("result")
+    daemon.kill()
+    daemon.wait()
+    if pid := open("result").read():
+        raise worker.ActorDiedError(sys.argv[2].format(pid))
+"""
+HANG = "import threading\nthreading.Event().wait()\n"
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    return bare_python(tmp_path_factory.mktemp("python"))
+
+
+@pytest.fixture
+def run(python, tmp_path):
+    def run(source, call="task.py", message="", **limits):
+        packages = tmp_path / "site-packages"
+        write(packages / "ray/_private/worker.py", WORKER)
+        write(packages / "ray/_private/raylet.py", DAEMON)
+        write(packages / "ray/_private/workers/default_worker.py", RUNNER)
+        write(tmp_path / "task.py", source)
+        command = (python, write(tmp_path / "driver.py", DRIVER), call, message)
+        variables = {"PYTHONPATH": str(packages)}
+        return diagnose(supervise(tmp_path, *command, variables=variables, **limits))
+
+    return run
+
+
+def users_line(diagnosis):
+    return next(each.line for each in diagnosis.failure.python.frames if "task.py" in each.file)
+
+
+@pytest.mark.parametrize("message", ["pid: {}", "The worker is gone."])
+def test_a_crash_below_a_daemon_leads_when_the_driver_reports_it(run, message):
+    diagnosis = run("import ctypes\nctypes.string_at(0)\n", message=message)
+    assert (diagnosis.failure.signal, users_line(diagnosis)) == ("SIGSEGV", 2)
+    assert diagnosis.chain.trail.basis == "observed"
+    assert diagnosis.earlier == ()
+
+
+def test_the_ends_of_daemons_and_idle_workers_are_no_failures(run):
+    diagnosis = run("pass")
+    assert (diagnosis.outcome, diagnosis.earlier) == ("pass", ())
+
+
+@pytest.mark.parametrize("call", ["task.py", "thread:task.py"])
+def test_a_wait_for_a_call_leads_to_the_thread_that_runs_it(run, call):
+    diagnosis = run(HANG, call, stall=2, grace=0)
+    assert (diagnosis.record.stop.reason, users_line(diagnosis)) == ("stall", 2)
+    assert diagnosis.failure.role == "child"
+
+
+def test_a_quiet_call_that_counts_its_steps_is_not_ended(run):
+    source = "import time\nfor step in range(40):\n    time.sleep(0.1)\n"
+    assert run(source, stall=2).outcome == "pass"
+
+
+def test_a_wait_for_a_call_on_another_machine_is_not_ended(python, tmp_path):
+    write(tmp_path / "site-packages/ray/_private/worker.py", WORKER)
+    source = "from ray._private import worker\nworker.get_objects('result')\n"
+    variables = {"PYTHONPATH": str(tmp_path / "site-packages")}
+    driver = write(tmp_path / "driver.py", source)
+    record = supervise(tmp_path, python, driver, variables=variables, stall=1, timeout=4)
+    assert record.stop.reason == "timeout"
+
+
+def test_a_server_waits_for_its_engine_though_it_has_kept_the_engines_end(python, tmp_path):
+    source = """
+        import asyncio, multiprocessing, os, socket, threading
+
+        def engine(connection):
+            threading.Event().wait()
+
+        async def main():
+            ours, theirs = multiprocessing.Pipe()
+            multiprocessing.get_context("fork").Process(target=engine, args=[theirs]).start()
+            os_socket = socket.socket(fileno=os.dup(ours.fileno()))
+            reader, _writer = await asyncio.open_connection(sock=os_socket)
+            await reader.readline()
+
+        asyncio.run(main())
+    """
+    record = supervise(tmp_path, python, write(tmp_path / "task.py", source), stall=2, timeout=60)
+    diagnosis = diagnose(record)
+    assert (diagnosis.failure.role, users_line(diagnosis)) == ("child", 4)
+
+
+def test_a_rank_that_raised_and_spins_on_its_way_out_is_ended(python, tmp_path):
+    source = """
+        import ctypes
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        held = ctypes.c_void_p(libc.malloc(4))
+        libc.pthread_spin_init(held, 0)
+        libc.pthread_spin_lock(held)
+        getattr(libc, "__cxa_atexit")(libc.pthread_spin_lock, held, None)  # as MPI_Finalize spins
+        raise ValueError("the loss diverged")
+    """
+    command = (python, write(tmp_path / "task.py", source))
+    variables = {"OMPI_COMM_WORLD_RANK": "1"}
+    record = supervise(tmp_path, *command, variables=variables, stall=1, timeout=60)
+    assert record.stop.reason == "stall"

@@ -87,6 +87,7 @@ def misses_of_faulty(job, case, folder):
     answer = json.loads(explain(folder, "--json"))
     answer["line"] = next(iter(users_lines(answer)), None)
     expected = {"signal": None, "rank": None} | TRUTH["case"][case] | job["blamed"]
+    expected |= job.get(case, {})
     misses = [f"{key} is {answer[key]}" for key in expected if answer[key] != expected[key]]
     headline = " ".join(explain(folder).partition("\n\n")[0].split())
     if job["name"] not in headline:

@@ -20,6 +20,10 @@ def edges(hang: Failure, events: Events) -> list[Edge]:
     process, thread = hang.process, hang.waiting or Thread()
     if error := exception_behind(hang, events):
         return [Edge(error)]
+    if thread.loop is not None and any(
+        each.overdue for each in process.threads if each.tid == thread.loop
+    ):
+        return []  # whatever it awaits, its loop would sleep through it
     if process.stopped:
         return _of_a_stopped_process(process, events)
     children = events.family.children(process)

@@ -69,6 +69,13 @@ def test_a_program_that_only_looks_like_one_gets_no_mode(tmp_path, case):
     assert modes_of(tmp_path, LOOKALIKES[case]) == []
 
 
+def test_a_task_whose_loop_sleeps_through_its_waking_ends_the_chain(tmp_path):
+    source = (ROOT / "repros/asyncio-lock-across-loops/repro.py").read_text()
+    source = source.replace("arms = [", "shared = [lock]\narms = [")
+    failure = diagnose(capture(tmp_path, source, timeout=1.5, fair=True)).failure
+    assert "act" in [each.function for each in failure.python.frames]
+
+
 def test_an_array_over_a_closed_mapping_is_found_inside_a_container(tmp_path):
     source = """
         import mmap, numpy

@@ -59,6 +59,8 @@ def bisect(
     first, last = request.version(old), request.version(new)
     loaded = script_under_test.load(script, name)
     source = sources.read(here, None if index is None else sources.locate(index, here))
+    for line in source.notes:
+        environments.note(line)
     containment = rerunning.containment(uncontained)
     question = runner.BisectOptions(
         loaded, Index(source, name), "simulate" if cuda else "auto", repeat, out, containment

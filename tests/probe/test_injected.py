@@ -64,7 +64,7 @@ def run(folder, source, asked, *arguments, **variables):
     command = (sys.executable, str(write(folder / "job.py", source)), *arguments)
     job = RunRequest(command, folder, directory=str(folder), variables=variables)
     own = PROBES[asked].variables if asked else {}
-    return probe_run.once(Containment(), job, Limits(timeout=PATIENCE), asked, own)
+    return probe_run.once(Containment(uncontained=True), job, Limits(timeout=PATIENCE), asked, own)
 
 
 def seen(done):
@@ -172,5 +172,5 @@ def test_the_users_sitecustomize_runs_and_no_folder_of_ours_stays_on_the_path(tm
     source = "import sys, sitecustomize as s; print('seen:', s.OWNER, 'injected' in str(sys.path))"
     variables = {"PYTHONPATH": str(tmp_path / "own")}
     job = RunRequest((sys.executable, "-c", source), tmp_path, variables=variables, ptrace=ptrace)
-    done = probe_run.once(Containment(), job, Limits(timeout=PATIENCE), "")
+    done = probe_run.once(Containment(uncontained=True), job, Limits(timeout=PATIENCE), "")
     assert (done.diagnosis.record.output, "loaded" in done.notes) == ("seen: user False\n", True)

@@ -68,7 +68,7 @@ CYCLES = {
 def trace(folder, tracer, source, python=sys.executable, **variables):
     command = (python, write(folder / "job.py", source).name)
     job = RunRequest(command, folder, directory=str(folder), variables=variables)
-    done = probe_run.once(Containment(), job, Limits(timeout=PATIENCE), tracer)
+    done = probe_run.once(Containment(uncontained=True), job, Limits(timeout=PATIENCE), tracer)
     return origins.read(tracer, done, done.diagnosis)
 
 

@@ -1,5 +1,6 @@
 """Deciding that a job has hung, in a way that a slow or busy machine does not change."""
 
+import os
 import time
 from typing import TYPE_CHECKING
 
@@ -29,7 +30,7 @@ class HangDetector:
         self._usage: dict[int, Usage] = {}
         self._written = 0
         self._sampled = 0.0
-        self._own_cpu = time.thread_time()
+        self._own_usage = procfs.usage(os.getpid())
         self._charged = 0.0  # the fair clock
         self._quiet = 0.0  # on that clock, since the last progress
         self._work = 0.0  # seconds of CPU since then
@@ -86,7 +87,8 @@ class HangDetector:
         if "R" in states and not ran:
             waited = elapsed  # the kernel books a wait only when it is over
         # A contained job waits for us at each call that names a file.
-        held, self._own_cpu = time.thread_time() - self._own_cpu, time.thread_time()
+        earlier, self._own_usage = self._own_usage, procfs.usage(os.getpid())
+        held = sum(self._own_usage) - sum(earlier)
         charge = min(elapsed, max(elapsed - waited - held, ran))
         self._charged += charge
         # Work that ends just after a sample shows in the next one. The thread has not woken up.

@@ -363,6 +363,21 @@ def test_a_hang_that_the_timeouts_signal_cannot_reach_is_waited_for_once(folder)
     assert (folder / "attempts").read_text() == "began\n"
 
 
+def test_coverage_run_keeps_its_data_through_a_crash(folder):
+    tests = """
+    from lib import code
+    def test_before(): code.before()
+    def test_crashes(): segfault()
+    def test_after(): code.marked(), code.after()
+    """
+    write(project_with(folder, tests) / "lib/code.py", LIBRARY)
+    coverage, options = (sys.executable, "-m", "coverage"), {"cwd": folder}
+    command = ("run", "--include=lib/*", "-m", "pytest", "--torchcrash-all")
+    support.call(*coverage, *command, variables=variables(folder), **options)
+    files = json.loads(support.call(*coverage, "json", "-qo-", **options).stdout)["files"]
+    assert files["lib/code.py"]["missing_lines"] == [12]
+
+
 def test_reruns_of_a_crash_come_to_an_end(folder):
     tests = """
     @pytest.mark.flaky(reruns=1)
@@ -378,11 +393,13 @@ def test_reruns_of_a_crash_come_to_an_end(folder):
 def test_pytest_main_returns_once_and_its_plugin_has_every_report(folder, threads):
     project_with(folder, "    def test_passes(): pass\n    def test_crashes(): segfault()")
     program = f"""
-        import threading, time, pytest
+        import numpy, threading, time, pytest  # numpy's threads end at a fork
         for _ in range({threads}):
             threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
         class Outcomes(list):
             __hash__ = object.__hash__
+            def pytest_collection_finish(self):
+                self.append("collected")
             def pytest_runtest_logreport(self, report):
                 self += [report.outcome] * (report.when == "call")
         outcomes = Outcomes()
@@ -392,7 +409,8 @@ def test_pytest_main_returns_once_and_its_plugin_has_every_report(folder, thread
     """
     script = write(folder / "program.py", program)
     done = support.call(sys.executable, script, cwd=folder, variables=variables(folder))
-    assert re.findall("returned.*", done.stdout) == ["returned 1 ['passed', 'failed']"]
+    expected = ["passed", "failed"] if threads else ["collected", "passed", "failed"]
+    assert re.findall("returned.*", done.stdout) == [f"returned 1 {expected}"]
     assert done.returncode == 7
 
 

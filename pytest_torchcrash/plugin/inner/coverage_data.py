@@ -4,6 +4,7 @@ That one measures with our settings, into files of its own. We then add those to
 makes no difference whether pytest-cov or `coverage run` started us.
 """
 
+import os
 import sys
 from collections.abc import Generator
 from pathlib import Path
@@ -55,11 +56,13 @@ def merge(folder: Path) -> None:
             ours.get_data().update(theirs)
 
 
-def keep_earlier(early_config: pytest.Config) -> None:
+def keep_earlier(early_config: pytest.Config, has_saved: bool) -> None:
     """After a crash, go on from the data of the earlier processes."""
     early_config.known_args_namespace.cov_append = True
-    if ours := _current():  # that of `coverage run`
-        ours.load()
+    if has_saved and (ours := _current()):  # that of `coverage run`
+        with debug.ignoring(Exception):
+            ours._data._pid = os.getpid()  # private, but else a fork erases the file
+            ours._data.read()
 
 
 class CoverageSaver:

@@ -110,7 +110,7 @@ def _take_over(
     if not writer:
         register(takeover.LaterRank(history))
     elif plan.last_status is None:
-        coverage_data.keep_earlier(config)
+        coverage_data.keep_earlier(config, has_saved=history.tests_begun > 1)
         register(takeover.Takeover(config, plan, history, writer))
     else:
         register(takeover.LastReport(config, plan, history, writer))

@@ -28,8 +28,8 @@ class History:
         return [each for each in self._entries if isinstance(each, kind)]
 
     @property
-    def has_tests(self) -> bool:
-        return bool(self._of(journal.TestBegan))
+    def tests_begun(self) -> int:
+        return len(self._of(journal.TestBegan))
 
     def reports(self, config: pytest.Config) -> list[pytest.TestReport]:
         """Without those of a kind that no plugin here knows."""
@@ -135,7 +135,7 @@ class Takeover:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self) -> Generator[None, object, object]:
         plugins.begin_line(self._config)
-        if not self._history.has_tests:
+        if not self._history.tests_begun:
             return (yield)
         with plugins.silent_terminal(self._config):
             return (yield)

@@ -16,6 +16,7 @@ from pytest_torchcrash.plugin.inner.plan import VARIABLE, Plan
 from pytest_torchcrash.plugin.whole_suite import settings
 from pytest_torchcrash.plugin.whole_suite.settings import WholeSuiteSettings
 
+_THREADS = "/proc/self/task"
 # With these options pytest runs no test itself, and works as it does without us.
 _ONLY_LISTING = (
     *("help", "version", "markers", "cacheshow", "looponfail"),
@@ -55,10 +56,7 @@ def hand_over(config: pytest.Config, may_fork: bool) -> int | None:
 
 def _is_alone(chosen: WholeSuiteSettings) -> bool:
     """Whether a fork would be the same as this process: it gets no threads and no children."""
-    threads = len(sys._current_frames())
-    with debug.ignoring(OSError):
-        threads = len(os.listdir("/proc/self/task"))  # with those of native libraries
-    if threads > 1:
+    if len(sys._current_frames()) > 1 or _has_native_threads():
         return False
     if chosen.is_command:
         return True
@@ -66,6 +64,19 @@ def _is_alone(chosen: WholeSuiteSettings) -> bool:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return False
     return VARIABLE not in os.environ  # or we are within a test, whose journal a fork would drop
+
+
+def _has_native_threads() -> bool:
+    """Not those of numpy's OpenBLAS, which ends them at a fork and starts them again at need."""
+    from pytest_torchcrash.plugin.whole_suite import succession
+
+    with debug.ignoring(OSError):  # only Linux lists them
+        if len(os.listdir(_THREADS)) > 1:
+            if not (pid := succession.fork()):
+                os._exit(0)
+            os.waitpid(pid, 0)
+        return len(os.listdir(_THREADS)) > 1
+    return False
 
 
 def _go_on_in_a_fork(config: pytest.Config, chosen: WholeSuiteSettings, folder: Path) -> None:

@@ -185,7 +185,10 @@ def _explains(branch: _Branch, step: Failure, here: int) -> bool:
 
 def _choose(branches: list[_Branch], here: int) -> Trail:
     """The edge is observed if it is named, or if no other can be the one."""
-    (edge, best), *rest = sorted(branches, key=_doubt)
+    has_sleeper = any(map(_could_serve, branches))
+    (edge, best), *rest = sorted(
+        branches, key=lambda each: (has_sleeper and _is_guessed_circle(each, here), _doubt(each))
+    )
     if edge.ground is Ground.NAMED:
         return best
     ends = {_key(each.trail.failure): each.trail for each in rest if not each.trail.is_idle_circle}
@@ -194,6 +197,18 @@ def _choose(branches: list[_Branch], here: int) -> Trail:
         return best
     others = tuple(each.failure for each in ends.values() if each.first > here)
     return best._replace(doubted=(here, *best.doubted), others=best.others + others)
+
+
+def _could_serve(branch: _Branch) -> bool:
+    """Whether it can reach the awaited object, and is in one long sleep and not in a loop."""
+    last = branch.trail.steps[-1].waiting or Thread()
+    return branch.edge.ground is Ground.REACHES and last.sleeps and last.awaits is None
+
+
+def _is_guessed_circle(branch: _Branch, here: int) -> bool:
+    """Whether it can merely reach the awaited object, and is waiting for the waiter."""
+    leads_back = branch.trail.end is End.DEADLOCK and branch.trail.first <= here
+    return leads_back and branch.edge.ground is not Ground.NAMED
 
 
 def _doubt(branch: _Branch) -> tuple[object, ...]:

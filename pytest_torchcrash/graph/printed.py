@@ -13,8 +13,6 @@ from pytest_torchcrash.record.exceptions import Traceback
 from pytest_torchcrash.record.model import Process, Record
 
 _RELAY_SECONDS = 0.5  # output is timed when we read it, which may be after its writer has gone
-_EXIT_SECONDS = 5.0  # from `sys.exit` to the end of a process that has torch loaded
-_SLOW_EXIT_SECONDS = 60.0  # the same on a busy host
 _BUFFERED = 8192  # bytes that Python may have held back, and prints only as it exits
 _GIVES_UP = re.compile(
     r"what\(\):|terminated with exception:|^libgomp: |OMP: Error|hipError\w+: |HSA_STATUS_ERROR"
@@ -121,8 +119,6 @@ def _stopped_the_ranks(error: Traceback, process: Process, record: Record, famil
     ranks = next(each for each in family.rounds if any(one is process for one in each))
     if process is not min(ranks, key=progress_made):
         return False
-    if any(map(lost_peers.has_lost_peer, all_of(record))):
-        return _was_its_last_word(error, process, record, family, _SLOW_EXIT_SECONDS)
     return _was_its_last_word(error, process, record, family)
 
 
@@ -145,21 +141,13 @@ def _was_uncaught(error: Traceback, process: Process, record: Record, family: Fa
     return not went_on and _runs(process, outermost[0].file) and _is_within(error, process)
 
 
-def _was_its_last_word(
-    error: Traceback,
-    process: Process,
-    record: Record,
-    family: Family,
-    seconds: float = _EXIT_SECONDS,
-) -> bool:
+def _was_its_last_word(error: Traceback, process: Process, record: Record, family: Family) -> bool:
     """Many programs catch an exception, print it and exit with a failure."""
     if not (process.exit_code and _may_be(error, process, family)) or called_exit_natively(process):
         return False
     if error.origin == "child" and not _is_multiprocessing_child(process):
         return False
-    is_recent = error.time is None or end_time(process) - error.time < seconds
-    is_prompt = is_recent or not _has_called_exit(process)
-    return is_prompt and not _went_on(error, record) and _is_within(error, process, any_delay=True)
+    return not _went_on(error, record) and _is_within(error, process, any_delay=True)
 
 
 def called_exit_natively(process: Process) -> bool:

@@ -6,6 +6,7 @@ from pytest_torchcrash.capture import hang_detector
 from pytest_torchcrash.capture.job import Limits
 from pytest_torchcrash.capture.linux import procfs
 from pytest_torchcrash.capture.output.shared import RelayState
+from pytest_torchcrash.capture.tracing import system_calls
 from pytest_torchcrash.capture.tracing.tree import Tree
 from pytest_torchcrash.diagnosis import diagnose
 
@@ -57,7 +58,7 @@ def test_silent_work_and_a_sleep_that_will_end_are_no_hang(tmp_path):
 def test_a_sliver_of_work_just_before_a_long_sleep_is_no_hang(monkeypatch):
     tree = Tree(1, ("job",))
     monkeypatch.setattr(procfs, "state", lambda tid: "S")
-    monkeypatch.setattr(hang_detector, "_sleep_left", lambda tid: 9.0)
+    monkeypatch.setattr(system_calls, "sleep_left", lambda tid: 9.0)
     watcher = hang_detector.HangDetector(Limits(idle=0.5), tree, None, RelayState())
     verdicts = []
     for sample, seconds in enumerate([0.25, 0.5, *[0.501] * 6], start=1):

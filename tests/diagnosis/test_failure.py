@@ -1,7 +1,7 @@
 import pytest
 
 from pytest_torchcrash.diagnosis import diagnose
-from pytest_torchcrash.record.model import Process, Signal
+from pytest_torchcrash.record.model import AfterFailure, Process, Signal
 
 from support import died, record_of, thread
 
@@ -49,19 +49,20 @@ def test_a_signal_from_outside_is_a_crash_and_one_from_the_launcher_is_not():
 
 
 @pytest.mark.parametrize(
-    ("status", "ended", "output", "outcome"),
+    ("status", "after", "outcome", "basis"),
     [
-        (137, 60.0, "", "crash"),
-        (1, 2.0, "", "crash"),
-        (1, 60.0, "the worker died, so I give up\n", "crash"),
-        (1, 60.0, "the loss is NaN\n", "error"),
-        (0, 2.0, "", "pass"),
+        (137, None, "crash", "observed"),
+        (1, None, "crash", "possible"),
+        (1, AfterFailure(collected=2.0, reacted=True), "crash", "observed"),
+        (1, AfterFailure(collected=2.0, lines=2), "error", "observed"),
+        (0, None, "pass", None),
     ],
 )
-def test_a_killed_child_counts_only_if_the_command_failed_for_it(status, ended, output, outcome):
-    parent = Process(pid=1, role="main", ended=ended, exit_code=status, threads=(thread(["exit"]),))
-    child = died(2, "SIGKILL", role="child", parent=1)
-    assert diagnose(record_of(parent, child, output=output)).outcome == outcome
+def test_a_killed_child_counts_only_if_the_command_failed_for_it(status, after, outcome, basis):
+    parent = Process(pid=1, role="main", ended=60.0, exit_code=status, threads=(thread(["exit"]),))
+    child = died(2, "SIGKILL", role="child", parent=1, aftermath=after)
+    found = diagnose(record_of(parent, child))
+    assert (found.outcome, found.chain and found.chain.basis) == (outcome, basis)
 
 
 def test_a_signature_skips_how_the_process_died_and_keeps_where():

@@ -76,6 +76,14 @@ HEALTHY = {
         "done.wait()",
     ),
     "one sleep that is about to end": ("$JOB", f"time.sleep({LONGER})"),
+    "a shell's sleep": (f"sleep {LONGER}; true", ""),
+    "a parent that works for its rank": (
+        "$JOB",
+        "variables = {**os.environ, 'RANK': '0', 'WORLD_SIZE': '1'}\n"
+        "command = [sys.executable, '-c', 'input()']\n"
+        "rank = subprocess.Popen(command, env=variables, stdin=subprocess.PIPE)\n"
+        "steps(int), rank.communicate(b'go')",
+    ),
     "a counter and no output": ("$JOB", "for step in range(25):\n    time.sleep(0.2)"),
     "a list of files and no output": ("$JOB", "for name in 'abcde' * 5:\n    time.sleep(0.2)"),
     "a flag that a thread sets": (

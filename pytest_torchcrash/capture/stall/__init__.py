@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.capture.stall.signs import Amount, Sign
+from pytest_torchcrash.capture.stall.signs import Amount, Reading, Sign
 from pytest_torchcrash.capture.tracing.tree import Tree
 
 if TYPE_CHECKING:
@@ -84,7 +84,12 @@ class Stall:
         if self._look:
             survey, steps = self._look
             began = time.process_time()
-            is_over = next(steps, True)
+            try:
+                is_over = next(steps, True)
+            except Exception as error:  # a fault of ours must not end the job
+                self._tree.note(f"A look for a stall failed: {error!r}.")
+                survey.signs[("failed", now)] = Reading(now)
+                is_over = True
             self._spent += time.process_time() - began
             if is_over:
                 self._look = None

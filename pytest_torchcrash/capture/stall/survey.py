@@ -95,14 +95,16 @@ class Survey:
 
     def _note(self, hang: Failure, events: Events) -> None:
         process, pid = hang.process, hang.process.pid or 0
-        if waiting.is_launcher(process, events):
-            return  # it only watches its ranks
-        if hang is events.hang(process) and self._leads(process, events):
+        has_ranks = waiting.is_launcher(process, events)
+        if has_ranks and _only_watches(hang):
+            return
+        if hang is events.hang(process) and not has_ranks and self._leads(process, events):
             self._leading.append(pid)
         if self._looks[pid].threads:
             self._note_python(hang, pid)
         elif not events.family.runs_python(process) or launchers.is_python(process.command):
             self.signs["transfers", pid] = Reading(procfs.transfers(pid) or self._written)
+            self._note_sleep(pid, pid)
             # After Python has ended, a rank may spin until the others end too, as in MPI_Finalize.
             if not (is_rank(process) and self._looks[pid].has_shut_down):
                 self.signs["cpu", pid] = _work(pid, _AT_WORK)
@@ -158,9 +160,13 @@ class Survey:
         is_elsewhere = hang.wait is Wait.REMOTE and not waiting.edges(hang, events)  # on a cluster
         if (polls or is_elsewhere) and (tid := thread.tid or thread.loop):
             self.doubts["polls", process.pid, tid] = _waking(tid)
-        left = system_calls.sleep_left(thread.tid) if thread.tid else 0
-        if 0 < left <= _SLEEP_WORTH_WAITING * self._seconds:
-            self.doubts["sleep", process.pid, thread.tid] = Reading(left)
+        if thread.tid:
+            self._note_sleep(process.pid or 0, thread.tid)
+        for other in process.threads:
+            may_reach_it = hang.wait in waits.ON_OBJECTS and not other.reach_is_whole
+            if may_reach_it and other.tid and other is not thread:
+                moved = other.python, procfs.transfers(process.pid or 0, other.tid)
+                self.doubts["unread", process.pid, other.tid] = Reading(moved, is_awaited=False)
         if hang.wait not in waits.ON_OBJECTS:
             self.doubts["output", process.pid] = Reading(self._written)
         # What a poll waits for is most likely the work of a process that it has started.
@@ -175,6 +181,19 @@ class Survey:
                     signs["counters", pid, other.tid] = Reading(look.counters.get(place))
         if hang.wait is not Wait.NOTHING:  # else the work may be its own spinning
             self.doubts["cpu", process.pid] = _work(process.pid or 0, _HARD_AT_WORK)
+
+    def _note_sleep(self, pid: int, tid: int) -> None:
+        if 0 < system_calls.sleep_left(tid) <= _SLEEP_WORTH_WAITING * self._seconds:
+            self.doubts["sleep", pid, tid] = Reading(self._tree.now())
+
+
+def _only_watches(launcher: Failure) -> bool:
+    """A script that has started ranks itself may be working for them."""
+    own = launcher.python.frames
+    is_known = launchers.is_launcher(launcher.process.command) or any(
+        map(launchers.is_launchers, own)
+    )
+    return is_known or not own or launcher.wait is Wait.CHILD
 
 
 def _only_asks(hang: Failure) -> bool:

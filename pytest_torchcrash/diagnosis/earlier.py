@@ -12,7 +12,6 @@ from pytest_torchcrash.graph.events import Events
 from pytest_torchcrash.graph.failure import Failure
 from pytest_torchcrash.graph.family import is_python
 from pytest_torchcrash.knowledge import lost_peers
-from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.record.exceptions import Traceback
 from pytest_torchcrash.record.model import Process, Record
 
@@ -103,10 +102,7 @@ def _of_processes(events: Events, told: set[int]) -> Iterator[Failure]:
 def _is_notable(failure: Failure) -> bool:
     """Tools exit with all kinds of statuses, and are ended all the time."""
     if failure.kind == "error":
-        thread = failures.called_exit(failure.process)
-        if thread and PythonKind.STARTS_PROGRAM.is_in(thread.python.frames[:1]):
-            return False  # there was no such program, and its parent got an exception
-        return failure.error is not None or thread is not None
+        return failure.error is not None or failures.called_exit(failure.process) is not None
     return failure.kind == "fault" or failure.signal == "SIGKILL" or is_python(failure.process)
 
 

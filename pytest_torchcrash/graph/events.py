@@ -115,6 +115,8 @@ class Events:
             return Failure("fault", process)
         if not (death or process.exit_code):
             return None
+        if failures.found_no_program(process):
+            return None
         if not is_root and failures.was_dismissed_by_framework(process, self.record):
             return None
         if not is_root and self.family.ended_by(process):

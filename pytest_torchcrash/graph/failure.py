@@ -145,6 +145,12 @@ def _leading_thread(process: Process) -> Thread | None:
     return main
 
 
+def found_no_program(process: Process) -> bool:
+    """Whether it is a fork of `subprocess` whose exec failed. Its parent gets an OSError."""
+    thread = called_exit(process) if process.forked and process.exit_code else None
+    return thread is not None and PythonKind.STARTS_PROGRAM.is_in(thread.python.frames[:1])
+
+
 def was_dismissed_by_framework(process: Process, record: Record) -> bool:
     """Whether it is a daemon that ended as they do whenever they are no longer needed."""
     if not launchers.is_daemon(process.command) or process.faulted:

@@ -153,3 +153,16 @@ def test_a_rank_that_raised_and_spins_on_its_way_out_is_ended(python, tmp_path):
     variables = {"OMPI_COMM_WORLD_RANK": "1"}
     record = supervise(tmp_path, *command, variables=variables, stall=1, timeout=60)
     assert record.stop.reason == "stall"
+
+
+def test_a_tool_that_a_launcher_did_not_find_is_no_failure(python, tmp_path):
+    source = """
+        import subprocess
+        try:
+            subprocess.run(["/no/such/nvidia-smi"])
+        except FileNotFoundError:
+            pass
+    """
+    record = supervise(tmp_path, python, write(tmp_path / "task.py", source))
+    assert [each.exit_code for each in record.processes] == [0, 255]
+    assert diagnose(record).earlier == ()

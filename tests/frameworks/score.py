@@ -22,20 +22,19 @@ JOBS = Path(__file__).resolve().parent / "jobs"
 RESULTS = JOBS.parents[2] / "torchcrash-results/frameworks"
 TORCHCRASH = str(Path(sys.executable).with_name("torchcrash"))
 STALL, TIMEOUT = 10, 600  # seconds. A healthy job's quiet steps take longer than STALL.
-TIMEOUT_IN_DOUBT = 40
 CASES = ("healthy", "crash", "exception", "hang")
 TRUTH = msgspec.toml.decode((JOBS / "truth.toml").read_bytes())
 
 
 def is_in_doubt(job, case):
-    return case == "hang" and job.get("polls", False)
+    return case == "hang" and "timeout" in job
 
 
 def run(environment, job, case, folder):
     """Return the job's exit status. What it prints goes into `folder`, beside its record."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    timeout = TIMEOUT_IN_DOUBT if is_in_doubt(job, case) else TIMEOUT
+    timeout = job["timeout"] if is_in_doubt(job, case) else TIMEOUT
     limits = ["--stall", str(STALL), "--timeout", str(timeout)]
     command = [TORCHCRASH, "run", "--out", folder, *limits, "--", *shlex.split(job["command"])]
     with tempfile.TemporaryDirectory() as scratch, (folder / "printed.txt").open("w") as printed:

@@ -22,7 +22,7 @@ from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.knowledge.waits import Wait
 from pytest_torchcrash.record.model import FORMAT_VERSION, Process, Record, Thread
 
-_AT_WORK, _HARD_AT_WORK = 0.02, 0.25  # shares of a core
+_AT_WORK, _ON_A_CALL, _HARD_AT_WORK = 0.02, 0.04, 0.25  # shares of a core
 _BULK = 4096  # bytes a second, as of a download or a checkpoint
 _OUR_DUMPS = 1 << 18  # without ptrace, each look makes a process write its stacks
 _SLEEP_WORTH_WAITING = 3  # times the seconds that make a stall
@@ -151,11 +151,15 @@ class Survey:
                 and process.pid not in followed
                 and launchers.runs_calls(process.command)
             ):
-                self.signs["cpu", process.pid] = _work(process.pid, _HARD_AT_WORK)
+                # It wakes so often that the time for which it waits for a core says nothing.
+                self.signs["cpu", process.pid] = Amount(procfs.cpu_seconds(process.pid), _ON_A_CALL)
 
     def _note_doubts(self, hang: Failure, events: Events) -> None:
         process, thread = hang.process, hang.waiting or Thread()
-        below = [each.pid or 0 for each in events.family.below(process) if not each.in_background]
+        others = [each for each in events.family.below(process) if not each.in_background]
+        if hang.wait is Wait.REMOTE:  # a framework's daemons are never at rest
+            others = [each for each in others if not launchers.is_daemon(each.command)]
+        below = [each.pid or 0 for each in others]
         polls = waiting.polls(hang)
         is_elsewhere = hang.wait is Wait.REMOTE and not waiting.edges(hang, events)  # on a cluster
         if (polls or is_elsewhere) and (tid := thread.tid or thread.loop):

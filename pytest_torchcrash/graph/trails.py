@@ -135,6 +135,8 @@ class _Search:
             return _choose(branches, here)
         # What it waits for has a trail already, as the rest of a pipeline has.
         is_explained = step.wait in _ON_THE_PROGRAM and any(end is not End.IDLE for end in known)
+        if step.wait in (Wait.SOCKET, Wait.EVENT_LOOP):
+            is_explained = any(end < End.POLLING for end in known)
         if is_explained or (known and step.wait is Wait.PIPE) or _is_relay(step, self._events):
             return Trail(path, End.IDLE, here)
         end = self._end(step)

@@ -126,14 +126,20 @@ def test_a_server_waits_for_its_engine_though_it_has_kept_the_engines_end(python
 
         async def main():
             ours, theirs = multiprocessing.Pipe()
-            multiprocessing.get_context("fork").Process(target=engine, args=[theirs]).start()
+            child = multiprocessing.get_context("fork").Process(target=engine, args=[theirs])
+            child.start()
             os_socket = socket.socket(fileno=os.dup(ours.fileno()))
             reader, _writer = await asyncio.open_connection(sock=os_socket)
+            answer = asyncio.create_task(ask(reader))
+            while child.is_alive() and not answer.done():
+                await asyncio.sleep(1)
+
+        async def ask(reader):
             await reader.readline()
 
         asyncio.run(main())
     """
-    record = supervise(tmp_path, python, write(tmp_path / "task.py", source), stall=2, timeout=60)
+    record = supervise(tmp_path, python, write(tmp_path / "task.py", source), timeout=4)
     diagnosis = diagnose(record)
     assert (diagnosis.failure.role, users_line(diagnosis)) == ("child", 4)
 

@@ -1,5 +1,5 @@
 # /// script
-# dependencies = ["torch"]
+# dependencies = ["torch>=2.13"]
 # [tool.torchcrash]
 # needs = "distributed"
 # ///
@@ -11,9 +11,12 @@ import tempfile
 import torch
 import torch.distributed as dist
 
+# Kept alive: gloo needs the GIL to free a tensor, which can deadlock with the end of the group.
+METRICS, GRADIENTS = torch.zeros(64), torch.zeros(2)
+
 
 def validate():
-    dist.all_reduce(torch.zeros(64))
+    dist.all_reduce(METRICS)
 
 
 def run(rank, folder):
@@ -21,7 +24,7 @@ def run(rank, folder):
     for step in range(4):
         if step == 2:
             validate()
-        dist.all_reduce(torch.zeros(2))
+        dist.all_reduce(GRADIENTS)
     dist.destroy_process_group()
 
 

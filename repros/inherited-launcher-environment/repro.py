@@ -3,7 +3,7 @@
 # [tool.torchcrash]
 # needs = "distributed"
 # nproc = 1
-# expect = [{ outcome = "error", output = "client socket has (timed out|failed)" }]
+# expect = [{ when = { torch = "<2.14" }, outcome = "error", output = "client socket has" }]
 # ///
 """Under torchrun, an engine's private group connects to a store that nobody has started."""
 

@@ -11,6 +11,7 @@ from pytest_torchcrash.knowledge.frames import NativeKind, PythonKind
 from pytest_torchcrash.record.model import Thread
 
 _CONNECTS_TO = re.compile(r"client socket has .{0,80}?connect to (?:\(.{1,80}?, |\S+:)(\d{1,5})")
+_CHECKS_THE_PORT = (2, 14)  # from this release on, torch uses that store only at its own address
 _WAITS_FOR_THREAD = re.compile(r"futex|lll_lock|pthread_(cond|mutex|clockjoin|join)|sem_|^syscall")
 
 
@@ -133,6 +134,11 @@ def other_port(case: Case) -> list[Described]:
     port = failure.waiting.values.get("port") if failure.waiting else None
     if said := _CONNECTS_TO.search(failure.words):
         port = int(said[1])
+    release = tuple(
+        map(int, re.findall(r"\d{1,9}", case.record.environment.target.torch or "")[:2])
+    )
+    if release >= _CHECKS_THE_PORT:
+        return []
     agent = failure.process.agent_port
     if port is None or agent in (None, port):
         return []

@@ -8,7 +8,8 @@ import re
 from pytest_torchcrash.graph.edges import Edge, Ground, to_each
 from pytest_torchcrash.graph.events import Events
 from pytest_torchcrash.graph.failure import Failure, end_time, hanging, is_there, main_thread
-from pytest_torchcrash.knowledge import launchers, waits
+from pytest_torchcrash.graph.family import is_rank
+from pytest_torchcrash.knowledge import launchers, lost_peers, waits
 from pytest_torchcrash.knowledge.frames import PythonKind
 from pytest_torchcrash.record.exceptions import Traceback
 from pytest_torchcrash.record.model import Process, Thread
@@ -35,6 +36,8 @@ def of_an_exception(failure: Failure, error: Traceback, events: Events) -> list[
         for each in _failed(events)
         if each.process is not failure.process and each.time <= end_time(failure.process)
     ]
+    if error.origin == "pool" and lost_peers.is_about_a_peer(error):
+        return to_each(each for each in failed if is_rank(each.process))
     if error.origin == "pool":
         return to_each([each for each in failed if _is_same(each.error, error)][:1])
     for told in (error, *error.before[-1:]):

@@ -6,8 +6,9 @@ The imitation has only their file and function names. scripts/test-frameworks ru
 import pytest
 
 from pytest_torchcrash.diagnosis import diagnose
+from pytest_torchcrash.record.model import Process
 
-from support import bare_python, supervise, write
+from support import bare_python, died, record_of, supervise, write
 
 WORKER = """
     import os, runpy, signal, threading, time
@@ -172,3 +173,25 @@ def test_a_tool_that_a_launcher_did_not_find_is_no_failure(python, tmp_path):
     record = supervise(tmp_path, python, write(tmp_path / "task.py", source))
     assert [each.exit_code for each in record.processes] == [0, 255]
     assert diagnose(record).earlier == ()
+
+
+def test_a_lost_peer_that_the_driver_passes_on_leads_to_the_rank_that_crashed():
+    runner = ("python", "/env/ray/_private/workers/default_worker.py")
+    output = """\
+Traceback (most recent call last):
+  File "train.py", line 23, in <module>
+ray.train.WorkerGroupError: Training failed due to worker errors:
+[Rank 0 Error Snippet]:
+Traceback (most recent call last):
+  File "train.py", line 15, in loop
+RuntimeError: Connection closed by peer [127.0.0.1]:4274
+"""
+    record = record_of(
+        Process(1, command=("python", "train.py"), role="main", ended=9.0, exit_code=1),
+        Process(2, 1, ("/env/ray/core/src/ray/raylet/raylet",), "child", ended=8.0, exit_code=0),
+        Process(3, 2, runner, "rank", 0, ended=7.0, exit_code=1),
+        died(4, "SIGSEGV", 5.0, parent=2, command=runner, role="rank", rank=1),
+        output=output,
+    )
+    failure = diagnose(record).failure
+    assert (failure.signal, failure.rank) == ("SIGSEGV", 1)

@@ -71,9 +71,10 @@ class Survey:
             self._note(hang, events)
         open_ended = [each for each in on_graph if waiting.is_open(each, events)]
         for hang in open_ended:
-            self._note_doubts(hang, events)
-        if any(each.wait is Wait.REMOTE for each in on_graph):
-            self._note_runners(processes, on_graph)
+            if hang.wait is Wait.REMOTE:
+                self._note_remote(hang, on_graph, events)
+            else:
+                self._note_doubts(hang, events)
 
     def _read(self, pid: int) -> Process:
         node, parent = self._tree.owners.get(pid), self._parents.get(pid)
@@ -142,27 +143,27 @@ class Survey:
             if _is_served_when_it_wakes(loop, task.loop, Wait.EVENT_LOOP):
                 self.signs["woke", pid, task.loop] = _waking(task.loop)
 
-    def _note_runners(self, processes: list[Process], on_graph: list[Failure]) -> None:
-        """A framework's process may work on a call in a thread whose stack does not show that."""
+    def _note_remote(self, hang: Failure, on_graph: list[Failure], events: Events) -> None:
+        """A framework may work on a call in a thread whose stack does not show that.
+
+        Its processes wake so often that the time for which they wait for a core says nothing.
+        """
         followed = {each.pid for each in on_graph}
-        for process in processes:
-            if (
-                process.pid
-                and process.pid not in followed
-                and launchers.runs_calls(process.command)
-            ):
-                # It wakes so often that the time for which it waits for a core says nothing.
-                self.signs["cpu", process.pid] = Amount(procfs.cpu_seconds(process.pid), _ON_A_CALL)
+        for process in events.record.processes:
+            pid = process.pid or 0
+            if pid not in followed and launchers.runs_calls(process.command):
+                self.signs["cpu", pid] = Amount(procfs.cpu_seconds(pid), _ON_A_CALL)
+        pid, thread = hang.process.pid or 0, hang.waiting or Thread()
+        self.doubts["cpu", pid] = Amount(procfs.cpu_seconds(pid), _ON_A_CALL)
+        self.doubts["output", pid] = Reading(self._written)
+        if not waiting.edges(hang, events):  # the call runs on a cluster
+            self.doubts["polls", pid, thread.tid] = _waking(thread.tid or pid)
 
     def _note_doubts(self, hang: Failure, events: Events) -> None:
         process, thread = hang.process, hang.waiting or Thread()
-        others = [each for each in events.family.below(process) if not each.in_background]
-        if hang.wait is Wait.REMOTE:  # a framework's daemons are never at rest
-            others = [each for each in others if not launchers.is_daemon(each.command)]
-        below = [each.pid or 0 for each in others]
+        below = [each.pid or 0 for each in events.family.below(process) if not each.in_background]
         polls = waiting.polls(hang)
-        is_elsewhere = hang.wait is Wait.REMOTE and not waiting.edges(hang, events)  # on a cluster
-        if (polls or is_elsewhere) and (tid := thread.tid or thread.loop):
+        if polls and (tid := thread.tid or thread.loop):
             self.doubts["polls", process.pid, tid] = _waking(tid)
         if thread.tid:
             self._note_sleep(process.pid or 0, thread.tid)

@@ -8,7 +8,8 @@ import subprocess
 
 from pytest_torchcrash.capture.attached.found_tree import below
 from pytest_torchcrash.capture.linux import procfs
-from pytest_torchcrash.capture.tracing import python_stacks
+from pytest_torchcrash.capture.stall import looks
+from pytest_torchcrash.capture.tracing.tree import Node
 
 from support import environment, torchcrash, wait_until
 
@@ -43,7 +44,7 @@ def wait_in(job, *functions):
 
     def are_there():
         asleep = [pid for pid in pids_of(job) if procfs.state(pid) in ("S", "D")]
-        stacks = {pid: python_stacks.threads(pid)[:1] for pid in asleep}
+        stacks = {pid: looks.from_memory(Node(pid, None, 0.0, ())).threads[:1] for pid in asleep}
         found.clear()
         for function in functions:
             inside = (pid for pid in stacks if pid not in found and _is_in(stacks[pid], function))

@@ -16,7 +16,7 @@ _SHORTENED = "The record has only the end of the output, since the disk was full
 
 def save(record: Record, folder: Path, name: str = store.RECORD_FILE) -> None:
     """For a failure, the record is worth more than its output and than the log."""
-    restore(folder)
+    _make(folder)
     try:
         store.save(record, folder, name)
     except TorchcrashError:
@@ -34,10 +34,14 @@ def save(record: Record, folder: Path, name: str = store.RECORD_FILE) -> None:
 
 def restore(folder: Path) -> None:
     """Make a run's folder again, if somebody has tidied it up."""
+    with debug.ignoring(TorchcrashError):  # the write that follows fails too
+        _make(folder)
+
+
+def _make(folder: Path) -> None:
     if not os.path.isdir(folder):
-        with debug.ignoring(TorchcrashError):  # the write that follows says what is wrong
-            files.results_folder(folder.parent)
-            files.results_folder(folder)
+        files.results_folder(folder.parent)
+        files.results_folder(folder)
 
 
 def spare(name: str) -> Path:

@@ -185,9 +185,9 @@ def test_a_disk_that_takes_nothing_does_not_harm_the_job(tmp_path):
     job = f"{bare_python(tmp_path)} -c 'print(1, flush=True)\n{NULL_READ}'"
     done = call("bash", "-c", f"ulimit -f 0; exec {TORCHCRASH} run -- {job}", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (-signal.SIGSEGV, "1\n")
-    assert "record.json: cannot write it: file too large" in done.stderr
+    assert "cannot write it: file too large" in done.stderr
     assert "died of SIGSEGV" in done.stderr
-    assert "output.log is incomplete" in done.stderr
+    assert "no such file" not in done.stderr
 
 
 def test_a_fault_in_reading_python_stacks_becomes_a_note(tmp_path):

@@ -145,15 +145,17 @@ def test_a_server_waits_for_its_engine_though_it_has_kept_the_engines_end(python
     assert (diagnosis.failure.role, users_line(diagnosis)) == ("child", 4)
 
 
-def test_a_rank_that_raised_and_spins_on_its_way_out_is_ended(python, tmp_path):
-    source = """
+@pytest.mark.parametrize("waiting", ["pthread_spin_lock, held", "usleep, 50_000"])
+def test_a_rank_that_raised_and_waits_on_its_way_out_is_ended(python, tmp_path, waiting):
+    source = f"""
         import ctypes
         libc = ctypes.CDLL(None)
         libc.malloc.restype = ctypes.c_void_p
         held = ctypes.c_void_p(libc.malloc(4))
         libc.pthread_spin_init(held, 0)
         libc.pthread_spin_lock(held)
-        getattr(libc, "__cxa_atexit")(libc.pthread_spin_lock, held, None)  # as MPI_Finalize spins
+        for _ in range(2000):
+            libc["__cxa_atexit"](libc.{waiting}, None)  # where MPI_Finalize runs
         raise ValueError("the loss diverged")
     """
     command = (python, write(tmp_path / "task.py", source))

@@ -105,10 +105,10 @@ class Survey:
             self._note_python(hang, pid)
         elif not events.family.runs_python(process) or launchers.is_python(process.command):
             self.signs["transfers", pid] = Reading(procfs.transfers(pid) or self._written)
-            self._note_sleep(pid, pid)
-            # After Python has ended, a rank may spin until the others end too, as in MPI_Finalize.
+            # After Python has ended, a rank may poll until the others end too, as in MPI_Finalize.
             if not (is_rank(process) and self._looks[pid].has_shut_down):
                 self.signs["cpu", pid] = _work(pid, _AT_WORK)
+                self._note_sleep(pid, pid)
 
     def _leads(self, process: Process, events: Events) -> bool:
         """Whether it is a rank, or a program with only shells above it."""

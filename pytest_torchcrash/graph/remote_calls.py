@@ -46,7 +46,8 @@ def of_an_exception(failure: Failure, error: Traceback, events: Events) -> list[
         # A local job of submitit has the pid of its parent for an id.
         named = [each for each in own if numbers & {each.process.pid, each.process.parent}]
         if found := named or own:
-            is_observed = told is error and (bool(named) or len(own) == 1)
+            places = {each.python for each in own}  # each retry may have failed in the same place
+            is_observed = told is error and (bool(named) or len(places) == 1)
             return [Edge(found[-1], Ground.NAMED if is_observed else Ground.LIKELY)]
     return []
 

@@ -187,7 +187,7 @@ def test_a_disk_that_takes_nothing_does_not_harm_the_job(tmp_path):
     assert (done.returncode, done.stdout) == (-signal.SIGSEGV, "1\n")
     assert "cannot write it: file too large" in done.stderr
     assert "died of SIGSEGV" in done.stderr
-    assert "no such file" not in done.stderr
+    assert "output.log is incomplete" in done.stderr
 
 
 def test_a_fault_in_reading_python_stacks_becomes_a_note(tmp_path):

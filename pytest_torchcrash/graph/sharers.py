@@ -76,12 +76,18 @@ def _can_help(other: Thread, hang: Failure, keys: set[str]) -> bool:
     thread = hang.waiting or Thread()
     if other is thread or (thread.loop is not None and other.tid == thread.loop):
         return False
-    is_next_in_line = not keys_of(other).isdisjoint(thread.holds)  # for a queue's reading end
-    if is_next_in_line and _library_call(other) and _library_call(other) == _library_call(thread):
+    if is_next_in_line(other, thread):
         return False
     if thread.call and other.call and thread.call.name != other.call.name:
         return True  # one reads, and the other writes
     return hang.wait is Wait.TIME or keys != keys_of(other)
+
+
+def is_next_in_line(thread: Thread, ahead: Thread) -> bool:
+    """Whether both make one call, as on a queue, and the other has the lock for its turn."""
+    call = _library_call(thread)
+    is_behind = not keys_of(thread).isdisjoint(ahead.holds)
+    return is_behind and call is not None and call == _library_call(ahead)
 
 
 def _library_call(thread: Thread) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from pytest_torchcrash import debug
-from pytest_torchcrash.graph import endings, waiting
+from pytest_torchcrash.graph import endings, sharers, waiting
 from pytest_torchcrash.graph.edges import Basis, Edge, Ground
 from pytest_torchcrash.graph.events import Events
 from pytest_torchcrash.graph.failure import Failure, label, main_thread
@@ -282,10 +282,17 @@ def _is_relay(step: Failure, events: Events) -> bool:
 
 def _without_relays(trail: Trail, events: Events) -> Trail:
     last = len(trail.steps) - 1
+
+    def says_nothing(step: Failure, following: Failure) -> bool:
+        is_in_line = sharers.is_next_in_line(
+            step.waiting or Thread(), following.waiting or Thread()
+        )
+        return is_in_line or _is_relay(step, events)
+
     kept = [
         at
         for at, step in enumerate(trail.steps)
-        if at in (0, trail.first, last) or not _is_relay(step, events)
+        if at in (0, trail.first, last) or not says_nothing(step, trail.steps[at + 1])
     ]
     doubted = {max(place for place, at in enumerate(kept) if at <= each) for each in trail.doubted}
     steps = tuple(trail.steps[at] for at in kept)

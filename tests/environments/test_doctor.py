@@ -292,7 +292,8 @@ def test_a_failure_names_the_shadowing_library_and_a_report_redacts_it(tmp_path,
     job = f"import ctypes; ctypes.CDLL({str(ops)!r})"
     diagnosis, said = run(tmp_path, python, job, "env", f"LD_LIBRARY_PATH={old}")
     assert modes_of(diagnosis) == ["shadowed-library certain"]
-    assert f"Doctor LD_LIBRARY_PATH offers libnccl.so.2 from {old}," in said
+    assert f"Doctor LD_LIBRARY_PATH offers libnccl.so.2 from {tmp_path}" in said
+    assert "alice" not in said.partition("Doctor")[2]
     for report in (tmp_path / "report.md", tmp_path / "report.html"):
         torchcrash("report", tmp_path / "out", "--out", report)
         assert "Doctor (library-shadowed)" in report.read_text()

@@ -86,6 +86,7 @@ class Parents:
         watch.calls, watch.written, watch.last = 0, None, None
         for tid in {watch.parent.pid, creator} & watch.parent.tids - self._followed.keys():
             self._followed[tid] = watch
+            watch.is_waiting.add(tid)  # a wait4 that is under way may end before it stops
             ptrace.stepping.add(tid)
             ptrace.interrupt(tid)
 
@@ -108,7 +109,9 @@ class Parents:
 
     def on_stop(self, stop: PtraceStop) -> None:
         watch = self._followed.get(stop.tid)
-        if watch and stop.event is Event.CALL_EXIT:
+        if watch and stop.event in (Event.EXIT, Event.EXEC):
+            self._release(stop.tid)
+        elif watch and (stop.event is Event.CALL_EXIT or stop.tid in watch.is_waiting):
             began = time.process_time()
             try:
                 goes_on = self._on_call(watch, stop.tid)
@@ -118,8 +121,6 @@ class Parents:
             self._budget.charge(time.process_time() - began + _STOP_SECONDS)
             if not (goes_on and self._budget.available):
                 self._give_up(watch)
-        elif watch and stop.event in (Event.EXIT, Event.EXEC):
-            self._release(stop.tid)
 
     def _give_up(self, watch: _Watch) -> None:
         self._forget(watch)
@@ -138,6 +139,7 @@ class Parents:
             watch.is_waiting.discard(tid)
             self._notice_collected(watch, tid)
         if name in ("wait4", "waitid"):
+            self._notice_collected(watch, None)
             watch.is_waiting.add(tid)
         elif name in _ACTIONS:
             self._notice_collected(watch, None)

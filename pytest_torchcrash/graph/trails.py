@@ -257,10 +257,9 @@ def _circle(path: tuple[Failure, ...], start: int, edge: Edge) -> list[Trail]:
 
 
 def _keeps_waking(thread: Thread) -> bool:
-    """Whether it ran within the last few samples of its activity."""
-    if thread.asleep is None:
-        return bool(thread.awaits or thread.polls)
-    return thread.asleep < _SAMPLED_SECONDS
+    """Whether it is in a loop, and ran within the last few samples of its activity."""
+    is_in_a_loop = bool(thread.awaits or thread.polls)
+    return is_in_a_loop and (thread.asleep or 0) < _SAMPLED_SECONDS
 
 
 def _names_its_task(loop: Failure) -> bool:

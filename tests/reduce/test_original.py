@@ -55,7 +55,7 @@ def test_out_never_harms_the_script(tmp_path, out, message):
     path = write(tmp_path / "train.py", "import lib, random\n")
     write(tmp_path / "lib.py", "")
     os.symlink(path, tmp_path / "soft.py")
-    write(tmp_path / "other.py", "")
+    write(tmp_path / "other.py", "mine = 1")
     os.symlink("absent.py", tmp_path / "nowhere.py")
     os.link(path, tmp_path / "hard.py")
     os.symlink(tmp_path, tmp_path / "here")

@@ -8,6 +8,7 @@ from pytest_torchcrash.capture.stacks.memory import Memory
 # From a frame's registers and a reader of memory words to its caller's registers.
 Step = Callable[[Sequence[int], Callable[[int], int]], list[int]]
 
+_CLOCKS = (0, 1)  # CLOCK_REALTIME and CLOCK_MONOTONIC
 _TIMER_ABSTIME = 1
 
 
@@ -77,6 +78,8 @@ class Processor(NamedTuple):
                 return Sleep(arguments[0], None)
             case "clock_nanosleep":
                 return Sleep(arguments[2], arguments[0] if arguments[1] & _TIMER_ABSTIME else None)
+            case "restart_syscall" if arguments[0] in _CLOCKS and not arguments[1]:
+                return Sleep(arguments[2], None)  # after a stop, with the arguments that it had
             case "select" | "pselect6" if arguments[0] == 0 and arguments[4]:
                 return Sleep(arguments[4], None)  # time.sleep before Python 3.11
         return None

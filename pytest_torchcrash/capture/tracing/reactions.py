@@ -135,7 +135,9 @@ class _Judge:
         keys = set(self._keys.shared_among(iter([*search.found, *search.noted])))
         numbers = set(map(self._heap.integer, list(search.numbers)[:_MAX_NUMBERS]))
         for child in self._children:
-            shared = {key for thread in child.threads for key in thread.reaches}
+            # A fork inherits every descriptor, so only a queue's or a lock's semaphore counts.
+            reached = (key for thread in child.threads for key in thread.reaches)
+            shared = {key for key in reached if key.startswith("sem:")}
             if keys & {f"pid:{child.pid}", *shared} or numbers & _numbers_of(child):
                 yield child
 

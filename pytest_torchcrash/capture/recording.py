@@ -67,9 +67,9 @@ def with_output(record: Record, output: KeptOutput, tree: Tree) -> Record:
     notes = (*record.notes, *output.notes)
     record = replace(record, output=output.text, exceptions=exceptions, notes=notes)
     if exceptions or any(each.threads for each in record.processes):
-        from pytest_torchcrash.capture import excerpts
+        from pytest_torchcrash.capture import excerpts, pickled_code
 
-        return excerpts.add(record)
+        return excerpts.add(pickled_code.with_script(record))
     return record
 
 

@@ -179,10 +179,19 @@ def _explains(branch: _Branch, step: Failure, here: int) -> bool:
     last = trail.steps[-1]
     # A monitor or an idle server is no cause, unless something shows that it is awaited.
     is_routine = trail.end is End.POLLING or last.wait in _OF_A_SERVER
+    if edge.ground is not Ground.NAMED and trail.end is End.POLLING and _is_a_librarys(last):
+        return False  # as a progress bar's is, which can reach all that it shows
     is_loops_guess = step.wait is Wait.EVENT_LOOP and edge.ground is Ground.LIKELY
     if edge.ground is Ground.UNKNOWN or is_loops_guess:
         return not (is_routine or trail.is_idle_circle)
     return True
+
+
+def _is_a_librarys(step: Failure) -> bool:
+    stack = step.python.frames
+    is_main = step.waiting is main_thread(step.process)
+    runs_task = PythonKind.RUNS_TASK.is_in(stack)
+    return not (is_main or runs_task) and all(map(PythonKind.LIBRARY.matches, stack))
 
 
 def _choose(branches: list[_Branch], here: int) -> Trail:

@@ -47,6 +47,16 @@ def _has_way_out(block: ast.AST, *statements: type[ast.stmt]) -> bool:
     )
 
 
+def defines(text: str, function: str, line: int | None) -> bool:
+    """Whether a function of that name spans the line."""
+    for node in ast.walk(parse(text)):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            is_around = node.lineno <= (line or 0) <= (node.end_lineno or 0)
+            if is_around and getattr(node, "name", "<lambda>") == function:
+                return True
+    return False
+
+
 def script_of(frame: PythonFrame, record: Record) -> str | None:
     """The text of the frame's file, if that is the script which the record has."""
     if record.script is None:

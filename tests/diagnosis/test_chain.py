@@ -275,3 +275,14 @@ def test_a_hang_is_followed_to_the_end_of_its_waits(tmp_path, name):
     diagnosis = run(tmp_path, source, stall=1.5)
     assert (diagnosis.outcome, diagnosis.chain.trail.end) == ("hang", end)
     assert words in said(diagnosis)
+
+
+def test_a_function_that_was_pickled_by_value_keeps_its_file_and_line(tmp_path):
+    source = """
+        import cloudpickle
+        def work():
+            ctypes.string_at(0)
+        load = "import pickle, sys; pickle.load(sys.stdin.buffer)()"
+        subprocess.run([sys.executable, "-c", load], input=cloudpickle.dumps(work), check=True)
+    """
+    assert blamed(run(tmp_path, source)) == ("child", "ctypes.string_at(0)")

@@ -46,7 +46,8 @@ def by_marker(folder):
 
 
 def by_probe(folder):
-    torchcrash("probe", "--", bare_python(folder), write(folder / "job.py", TELLS), cwd=folder)
+    job = write(folder / "job.py", TELLS)
+    torchcrash("probe", "--uncontained", "--", bare_python(folder), job, cwd=folder)
 
 
 @pytest.fixture

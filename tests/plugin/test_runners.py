@@ -65,7 +65,7 @@ def test_results_come_back_from_a_worker_with_a_file_system_of_its_own(tmp_path)
     assert record.environment.collect_env.startswith("PyTorch version")
     assert f"torch {record.environment.target.torch}" in done.stdout
     assert "died of SIGSEGV" in (out / "report.html").read_text()
-    assert [path.name for path in out.glob(".*")] == []
+    assert [path.name for path in out.glob(".*")] == [".gitignore"]
 
 
 @pytest.mark.parametrize("options", [[], ["-n1"]], ids=["alone", "xdist"])

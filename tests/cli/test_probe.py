@@ -49,7 +49,9 @@ def test_the_cure_and_the_origin_are_found_and_kept_beside_the_record(probed):
     assert (found["origin"]["file"], found["origin"]["line"]) == ("job.py", 7)
     assert found["left_out"]["num_workers=0"] == "no DataLoader started workers"
     (record,) = folder.glob("torchcrash-results/*/record.json")
-    assert json.loads(record.with_name("probe.json").read_text()) == found
+    kept = record.with_name("probe.json")
+    assert json.loads(kept.read_text().replace(SECRET, "<secret>")) == found
+    assert kept.stat().st_mode & 0o077 == 0
     assert "injected" not in record.read_text()
     assert done.stderr.startswith("torchcrash: this runs the command many times")
 

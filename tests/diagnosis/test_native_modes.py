@@ -86,7 +86,6 @@ def read(text):
 
 LOGS = {
     "collective-size-mismatch certain": [
-        aborted("[enforce fail at pair.cc:446] op.preamble.length <= op.nbytes. 64 vs 8", "gloo"),
         detected(("ALLREDUCE", 2), ("ALLREDUCE", 10)),
     ],
     "collective-desync certain": [detected(("ALLREDUCE", 2), ("BROADCAST", 2))],
@@ -261,6 +260,16 @@ def test_a_lost_peer_is_a_desync_only_if_it_finished_by_itself(handled):
         output="".join(f"[rank1]: {line}\n" for line in lost.splitlines()),
     )
     assert found(record) == ([] if handled else ["collective-desync suspected"])
+
+
+def test_a_log_with_too_many_bytes_leaves_the_size_and_the_call_undecided():
+    log = aborted("[enforce fail at pair.cc:446] op.preamble.length <= op.nbytes. 64 vs 8", "gloo")
+    record = reading.read([log.encode()])
+    assert set(found(record)) == {
+        "collective-size-mismatch suspected",
+        "collective-desync suspected",
+    }
+    assert diagnose(record).mode is None
 
 
 def test_too_many_bytes_from_another_call_fit_two_modes():

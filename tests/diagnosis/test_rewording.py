@@ -149,3 +149,24 @@ def test_words_names_comments_idle_threads_and_delays_change_nothing(answers, na
     assert (answer["outcome"], answer["role"]) == JOBS[name][1]
     assert "; pass" in lines[own["line"] - 1]
     assert {step["basis"] for step in answer["chain"]} == {"observed"}
+
+
+@pytest.mark.parametrize("name", ["Source", "generator", "function", "frame", "code"])
+def test_a_class_may_have_the_name_of_a_built_in_type(tmp_path, name):
+    source = f"""
+        import queue, threading, time
+        class {name}:
+            def __init__(self):
+                self.batches = queue.Queue()
+            def fill(self):
+                time.sleep(600)
+                self.batches.put(1)
+        def main():
+            source = {name}()
+            threading.Thread(target=source.fill).start()
+            source.batches.get()
+        main()
+    """
+    script = write(tmp_path / "victim.py", source)
+    chain = diagnose(supervise(tmp_path, bare_python(tmp_path), script, stall=1.5)).chain
+    assert (chain.failure.python.frames[0].function, chain.basis) == ("fill", "observed")

@@ -117,6 +117,8 @@ class Heap:
         module = self._module_of(address) if flags & _HEAP_TYPE and "." not in name else None
         kind = known.kinds().get(f"{module}.{name}" if module else name)
         own = (address,) if module and self._is_users_module(module) else ()
+        if own:
+            name = f"{module}.{name}"  # or one called `generator` would pass for Python's
         if base is None:
             return Class(name, flags, size, kind, tuple(bases), own, name)
         builtin = base.builtin if module else name

@@ -1,5 +1,6 @@
 """Who waits on what, who holds it and who can reach it, in real processes of each Python."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -8,8 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_torchcrash.capture.stacks.python import line_tables
+from pytest_torchcrash.capture.stacks import live
+from pytest_torchcrash.capture.stacks.python import PythonProcess, line_tables
+from pytest_torchcrash.capture.stacks.python.objects import UNICODE
 from pytest_torchcrash.capture.stacks.references import conditions
+from pytest_torchcrash.capture.stacks.references.heap import Heap
 from pytest_torchcrash.capture.stall import looks
 from pytest_torchcrash.capture.tracing.tree import Node
 from pytest_torchcrash.knowledge import waits
@@ -158,3 +162,17 @@ def test_a_condition_is_traced_back_to_the_lines_that_computed_it():
 def test_any_text_and_any_table_give_an_answer(text, line, table):
     assert conditions.of_raise(text, line).lines <= set(range(1, text.count("\n") + 2))
     assert line_tables.handler_depth(table, line) >= 0
+
+
+def test_memory_that_only_looks_like_an_int_is_no_number():
+    """A field of a C structure may point at anything."""
+    kind = ctypes.create_string_buffer(ctypes.string_at(id(int), type.__basicsize__))
+    words = (ctypes.c_int64 * 16)(1, ctypes.addressof(kind), *[-1] * 14)
+    with live.image(os.getpid()) as image:
+        heap = Heap(PythonProcess.find(image))
+        ctypes.c_ulong.from_buffer(kind, heap.layout.type_flags).value |= UNICODE
+    with live.image(os.getpid()) as image:
+        heap = Heap(PythonProcess.find(image))
+        assert heap.class_of(ctypes.addressof(words)).is_int
+        assert heap.integer(ctypes.addressof(words)) is None
+        assert heap.integer(id(7)) == 7

@@ -260,9 +260,12 @@ class Heap:
         return address
 
     def integer(self, address: int) -> int | None:
+        """None for anything else, such as a C pointer whose target only looks like an int."""
         found = self.class_of(address)
-        value = self.objects.simple_value(address) if found and found.is_int else None
-        return value if isinstance(value, int) else None
+        with debug.ignoring(OSError, ValueError):
+            value = self.objects.simple_value(address) if found and found.is_int else None
+            return value if isinstance(value, int) else None
+        return None
 
 
 def _is_users_file(file: str | None) -> bool:

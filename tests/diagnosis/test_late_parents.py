@@ -1,6 +1,7 @@
 """Parents that fail after a child did, and whether that is why."""
 
 import json
+import subprocess
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
@@ -181,6 +182,20 @@ def test_a_childs_exception_is_found_where_its_parent_has_sent_it(tmp_path, stre
     script = write(tmp_path / "victim.py", START + source)
     failure = diagnose(supervise(tmp_path, bare_python(tmp_path), script)).failure
     assert (failure.role, failure.error.type) == ("child", "ModuleNotFoundError")
+
+
+@pytest.mark.parametrize(("ending", "role"), [("sys.exit(1)", "main"), ("{}['today']", "child")])
+def test_a_traceback_that_a_childs_log_had_before_is_not_the_childs(tmp_path, ending, role):
+    write(tmp_path / "tool.py", f"import sys\nif sys.argv[1:]: {{}}['yesterday']\n{ending}")
+    python, log = bare_python(tmp_path), tmp_path / "child.log"
+    earlier = subprocess.run([python, "-m", "tool", "x"], cwd=tmp_path, capture_output=True)
+    log.write_bytes(earlier.stderr)
+    assert "yesterday" in log.read_text()
+    tool = "[sys.executable, '-m', 'tool'], check=True, stderr=open('child.log', 'a')"
+    script = write(tmp_path / "victim.py", f"{START}subprocess.run({tool})")
+    failure = diagnose(supervise(tmp_path, python, script)).failure
+    assert failure.role == role
+    assert "yesterday" not in failure.error.message
 
 
 def test_the_parent_is_followed_in_a_contained_run_too(tmp_path):

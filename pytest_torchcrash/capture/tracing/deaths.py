@@ -15,7 +15,7 @@ from pytest_torchcrash.capture.linux.cgroups import OomCounter
 from pytest_torchcrash.capture.linux.ptrace import Event, Siginfo
 from pytest_torchcrash.capture.linux.signals import REQUESTS
 from pytest_torchcrash.capture.stacks import live
-from pytest_torchcrash.capture.tracing import inheritance, roles
+from pytest_torchcrash.capture.tracing import inheritance, own_stderr, roles
 from pytest_torchcrash.capture.tracing.budget import Budget
 from pytest_torchcrash.capture.tracing.peers import Peers
 from pytest_torchcrash.capture.tracing.stops import PtraceStop, Stops
@@ -104,9 +104,7 @@ class Deaths:
         roles.resolve(node)
         self._tree.changes += node.role != "child"
         if node.interpreter:
-            from pytest_torchcrash.capture.tracing import own_stderr
-
-            node.exceptions += own_stderr.in_file(tid, self._tree.now())
+            node.exceptions += own_stderr.in_file(tid, node.stderr_at_start, self._tree.now())
         is_wanted = node.interpreter and (node.role != "child" or self._budget.available)
         if is_wanted and not self._peers.was_seen(node):
             began = time.process_time()

@@ -17,16 +17,28 @@ if TYPE_CHECKING:
 _TAIL = 1 << 16
 
 
-def in_file(tid: int, now: float) -> tuple[Traceback, ...]:
-    """Nothing if the file has none. The thread is in its exit stop, and still has its files."""
+def status_of(pid: int) -> os.stat_result | None:
+    with debug.ignoring(OSError):
+        return os.stat(f"/proc/{pid}/fd/2")
+    return None
+
+
+def in_file(tid: int, at_start: os.stat_result | None, now: float) -> tuple[Traceback, ...]:
+    """Nothing if the file has none. The thread is in its exit stop, and still has its files.
+
+    What the file had `at_start` of the program is an earlier one's.
+    """
     path = f"/proc/{tid}/fd/2"
     with debug.ignoring(OSError):
         status = os.stat(path)
         is_ours = any(os.path.samestat(status, os.fstat(stream)) for stream in (1, 2))
         if is_ours or not stat.S_ISREG(status.st_mode) or os.readlink(path).startswith("/memfd:"):
             return ()
+        earlier = at_start.st_size if at_start and os.path.samestat(at_start, status) else 0
+        if earlier > status.st_size:  # it was emptied since
+            earlier = 0
         with open(path, "rb") as file:
-            file.seek(max(0, status.st_size - _TAIL))
+            file.seek(max(earlier, status.st_size - _TAIL))
             return _last_in(file.read(_TAIL), now)
     return ()
 

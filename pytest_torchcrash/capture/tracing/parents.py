@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from pytest_torchcrash import debug
 from pytest_torchcrash.capture.linux import procfs, ptrace
 from pytest_torchcrash.capture.linux.ptrace import Event
+from pytest_torchcrash.capture.tracing import own_stderr
 from pytest_torchcrash.capture.tracing.budget import Budget
 from pytest_torchcrash.capture.tracing.stops import PtraceStop
 from pytest_torchcrash.capture.tracing.tree import Node, Tree
@@ -149,7 +150,7 @@ class Parents:
 
     def _notice_collected(self, watch: _Watch, by: int | None) -> None:
         """`by` is the thread that has just asked for a status."""
-        from pytest_torchcrash.capture.tracing import own_stderr, python_stacks
+        from pytest_torchcrash.capture.tracing import python_stacks
 
         pid = watch.parent.pid
         for child in watch.children:

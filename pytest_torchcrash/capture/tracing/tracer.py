@@ -11,7 +11,7 @@ from pytest_torchcrash import debug
 from pytest_torchcrash.capture.guard import Guard
 from pytest_torchcrash.capture.linux import procfs, ptrace, signals
 from pytest_torchcrash.capture.linux.ptrace import Event, Siginfo
-from pytest_torchcrash.capture.tracing import inheritance, privileges, roles
+from pytest_torchcrash.capture.tracing import inheritance, own_stderr, privileges, roles
 from pytest_torchcrash.capture.tracing.budget import Budget
 from pytest_torchcrash.capture.tracing.deaths import Deaths
 from pytest_torchcrash.capture.tracing.parents import Parents
@@ -155,6 +155,7 @@ class Tracer:
                     self._tree.note(launchers.remote_advice(node.command))
                 if node.interpreter:
                     self._deaths.oom.watch(node.pid)  # a launcher may have moved it
+                    node.stderr_at_start = own_stderr.status_of(node.pid)
             case Event.EXIT:
                 # The last moment at which a SIGKILLed process still has its memory.
                 self._deaths.on_exit(node, stop.tid)

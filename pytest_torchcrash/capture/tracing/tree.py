@@ -100,6 +100,7 @@ class Node:
     failed_futures: tuple[FailedFuture, ...] = ()
     aftermath: AfterFailure | None = None
     exceptions: tuple[Traceback, ...] = ()
+    stderr_at_start: os.stat_result | None = None
     collectives: Collectives | None = None
     lost_threads: tuple[PythonFrame, ...] = ()
     older_threads: tuple[int, ...] = ()
@@ -270,6 +271,7 @@ class Tree:
         creator.children += 1
         node = Node(tid, creator, self.now(), creator.command)
         node.variables, node.interpreter = creator.variables, creator.interpreter
+        node.stderr_at_start = creator.stderr_at_start
         return self._add(node)
 
     def _add(self, node: Node) -> Node:
